@@ -1,0 +1,137 @@
+// The same work as benches/peers/rust, on Go, for scripts/compare. It uses every allowed CPU.
+//
+//	peers-go yield | ping-pong | spawn | sieve LIMIT FILTERS CAPACITY
+package main
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"sync"
+	"time"
+)
+
+const (
+	yields     = 2_000_000
+	roundTrips = 1_000_000
+	batches    = 300
+	batch      = 1000
+)
+
+// timeEach runs work once to warm up, and prints the nanoseconds per operation of a second run.
+func timeEach(operations int, work func()) {
+	work()
+	started := time.Now()
+	work()
+	fmt.Printf("{\"value\": %f}\n", float64(time.Since(started))/float64(operations))
+}
+
+func yield() {
+	var group sync.WaitGroup
+	for i := 0; i < 2; i++ {
+		group.Add(1)
+		go func() {
+			defer group.Done()
+			for n := 0; n < yields; n++ {
+				runtime.Gosched()
+			}
+		}()
+	}
+	group.Wait()
+}
+
+func pingPong() {
+	ping, pong := make(chan uint64, 1), make(chan uint64, 1)
+	go func() {
+		for n := range ping {
+			pong <- n
+		}
+	}()
+	for n := uint64(0); n < roundTrips; n++ {
+		ping <- n
+		if <-pong != n {
+			panic("wrong echo")
+		}
+	}
+	close(ping)
+}
+
+func spawnAndJoin() {
+	results := make([]int, batch)
+	for i := 0; i < batches; i++ {
+		var group sync.WaitGroup
+		group.Add(batch)
+		for n := 0; n < batch; n++ {
+			go func(n int) {
+				results[n] = n
+				group.Done()
+			}(n)
+		}
+		group.Wait()
+	}
+}
+
+// filter sends on count the primes found before it, with its own and all later ones.
+func filter(input <-chan uint64, filtersLeft, found int, count chan<- int) {
+	if filtersLeft == 0 {
+		for range input {
+			found++
+		}
+		count <- found
+		return
+	}
+	prime, ok := <-input
+	if !ok {
+		count <- found
+		return
+	}
+	output := make(chan uint64, cap(input))
+	go filter(output, filtersLeft-1, found+1, count)
+	for number := range input {
+		if number%prime != 0 {
+			output <- number
+		}
+	}
+	close(output)
+}
+
+func sieve(limit, filters, capacity int) {
+	started := time.Now()
+	numbers, count := make(chan uint64, capacity), make(chan int)
+	go filter(numbers, filters, 0, count)
+	for number := uint64(2); number <= uint64(limit); number++ {
+		numbers <- number
+	}
+	close(numbers)
+	primes := <-count
+	fmt.Printf("{\"seconds\": %f, \"primes\": %d}\n", time.Since(started).Seconds(), primes)
+}
+
+func usage() {
+	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | sieve LIMIT FILTERS CAPACITY")
+	os.Exit(2)
+}
+
+func number(text string) int {
+	value, err := strconv.Atoi(text)
+	if err != nil {
+		usage()
+	}
+	return value
+}
+
+func main() {
+	switch arguments := os.Args[1:]; {
+	case len(arguments) == 1 && arguments[0] == "yield":
+		timeEach(2*yields, yield)
+	case len(arguments) == 1 && arguments[0] == "ping-pong":
+		timeEach(roundTrips, pingPong)
+	case len(arguments) == 1 && arguments[0] == "spawn":
+		timeEach(batches*batch, spawnAndJoin)
+	case len(arguments) == 4 && arguments[0] == "sieve":
+		sieve(number(arguments[1]), number(arguments[2]), number(arguments[3]))
+	default:
+		usage()
+	}
+}

@@ -1,0 +1,99 @@
+//! The same work on rmi, tokio and may, for `scripts/compare`. It uses every allowed CPU.
+//!
+//! `rmi-peers RUNTIME WORK [LIMIT FILTERS CAPACITY]` prints one JSON object: `value`, which is
+//! mostly nanoseconds for one operation, or `seconds` and `primes` for the sieve.
+
+mod footprint;
+mod on_may;
+mod on_rmi;
+mod on_tokio;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+// `benches/peers/go/main.go` has the same numbers.
+const YIELDS: u64 = 2_000_000;
+const ROUND_TRIPS: u64 = 1_000_000;
+const BATCHES: u64 = 300;
+const BATCH: u64 = 1000;
+
+#[derive(Clone, Copy)]
+struct Sieve {
+    limit: u64,
+    filters: u64,
+    capacity: usize,
+}
+
+fn cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Runs `work` once to warm up, and returns the nanoseconds per operation of a second run.
+fn time_each(operations: u64, work: impl Fn()) -> f64 {
+    work();
+    let started = Instant::now();
+    work();
+    started.elapsed().as_nanos() as f64 / operations as f64
+}
+
+fn sift(run: fn(Sieve) -> u64, numbers: &[&str]) -> Option<String> {
+    let [limit, filters, capacity] = numbers else {
+        return None;
+    };
+    let sieve = Sieve {
+        limit: limit.parse().ok()?,
+        filters: filters.parse().ok()?,
+        capacity: capacity.parse().ok()?,
+    };
+    let started = Instant::now();
+    let primes = run(sieve);
+    let seconds = started.elapsed().as_secs_f64();
+    Some(format!(r#"{{"seconds": {seconds}, "primes": {primes}}}"#))
+}
+
+fn run(arguments: &[&str]) -> Option<String> {
+    let value = match arguments {
+        ["tokio", "sieve", numbers @ ..] => return sift(on_tokio::sieve, numbers),
+        ["may", "sieve", numbers @ ..] => return sift(on_may::sieve, numbers),
+        ["rmi", "yield"] => on_rmi::yields(),
+        ["rmi", "ping-pong"] => on_rmi::ping_pong_spsc(),
+        ["rmi", "ping-pong-mpmc"] => on_rmi::ping_pong_mpmc(),
+        ["rmi", "spawn"] => on_rmi::spawn_and_join(),
+        ["rmi", "uneven"] => on_rmi::uneven_tasks(),
+        ["rmi", "parked"] => footprint::bytes_per_parked_thread(),
+        ["rmi", "idle"] => footprint::idle_percent_of_a_core(),
+        ["tokio", "yield"] => on_tokio::yields(),
+        ["tokio", "ping-pong"] => on_tokio::ping_pong(),
+        ["tokio", "spawn"] => on_tokio::spawn_and_join(),
+        ["may", "yield"] => on_may::yields(),
+        ["may", "ping-pong"] => on_may::ping_pong(),
+        ["may", "spawn"] => on_may::spawn_and_join(),
+        _ => return None,
+    };
+    Some(format!(r#"{{"value": {value}}}"#))
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let Some(result) = run(&arguments) else {
+        eprintln!("usage: rmi-peers RUNTIME WORK [LIMIT FILTERS CAPACITY]; see scripts/compare");
+        return ExitCode::from(2);
+    };
+    println!("{result}");
+    ExitCode::SUCCESS
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_peers_sieves_count_the_primes() {
+        let _limit = rmi_testkit::time_limit();
+        for runtime in ["tokio", "may"] {
+            let result = run(&[runtime, "sieve", "10000", "100", "64"]).unwrap();
+            assert!(result.ends_with(r#""primes": 1229}"#), "{result}");
+        }
+    }
+}

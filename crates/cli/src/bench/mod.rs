@@ -1,0 +1,36 @@
+//! `rmi bench`.
+
+mod prime;
+mod rtt;
+mod sieve;
+
+use clap::Subcommand;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::Failure;
+
+#[derive(Subcommand)]
+pub enum Benchmark {
+    /// Sift primes through a chain of filter threads
+    Prime(prime::Options),
+    /// Time an all-to-all round trip through the task queue and its rivals
+    Rtt(rtt::Options),
+}
+
+impl Benchmark {
+    pub fn run(self) -> Result<(), Failure> {
+        if cfg!(debug_assertions) {
+            eprintln!("note: this is a debug build; add --release for meaningful figures");
+        }
+        match self {
+            Self::Prime(options) => crate::print(&prime::run(&options)?, options.json),
+            Self::Rtt(options) => crate::print(&rtt::run(&options)?, options.json),
+        }
+    }
+}
+
+/// A bar on stderr, which draws nothing unless that is a terminal.
+fn progress_bar(steps: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}% {elapsed_precise}");
+    ProgressBar::new(steps).with_style(style.expect("the template is valid"))
+}

@@ -1,0 +1,83 @@
+//! The `rmi` command.
+
+mod bench;
+mod values;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Green threads for storage services: blocking code at callback speed
+#[derive(Parser)]
+#[command(name = "rmi", version, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  rmi bench prime
+  rmi bench rtt --cores 0-1 --json";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a benchmark
+    #[command(subcommand, after_help = EXAMPLES)]
+    Bench(bench::Benchmark),
+}
+
+/// Why a command failed.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    /// The user has to change the command line.
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Runtime(rmi::Error),
+    #[error("{0}")]
+    Other(String),
+    #[error("could not write the result: {0}")]
+    Output(#[from] io::Error),
+}
+
+impl From<rmi::Error> for Failure {
+    fn from(error: rmi::Error) -> Self {
+        match error {
+            rmi::Error::NoCores { .. }
+            | rmi::Error::CoreNotAllowed { .. }
+            | rmi::Error::InvalidSetting { .. } => Self::Usage(error.to_string()),
+            _ => Self::Runtime(error),
+        }
+    }
+}
+
+/// Prints a result as one line of JSON, or for a person.
+fn print(result: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Result<(), Failure> {
+    let mut stdout = io::stdout().lock();
+    if json {
+        serde_json::to_writer(&mut stdout, result).map_err(io::Error::from)?;
+        Ok(writeln!(stdout)?)
+    } else {
+        Ok(writeln!(stdout, "{result}")?)
+    }
+}
+
+fn main() -> ExitCode {
+    let Command::Bench(benchmark) = Arguments::parse().command;
+    match benchmark.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            ExitCode::SUCCESS
+        }
+        Err(failure) => {
+            eprintln!("error: {failure}");
+            ExitCode::from(if let Failure::Usage(_) = failure {
+                2
+            } else {
+                1
+            })
+        }
+    }
+}

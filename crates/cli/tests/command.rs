@@ -1,0 +1,110 @@
+//! The `rmi` command, run as a user would.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+/// Runs the command under `timeout`, so that a hung one does not outlive its test.
+fn rmi(arguments: &str) -> Output {
+    let mut command = Command::new("timeout");
+    command.args(["120", env!("CARGO_BIN_EXE_rmi")]);
+    command.args(arguments.split(' ')).output().unwrap()
+}
+
+fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+fn json(arguments: &str) -> (Value, String) {
+    let output = rmi(&format!("{arguments} --json"));
+    assert!(output.status.success(), "{}", stderr(&output));
+    (
+        serde_json::from_slice(&output.stdout).unwrap(),
+        stderr(&output),
+    )
+}
+
+#[test]
+fn the_sieve_counts_the_primes_with_any_queue() {
+    for queue in ["spsc", "mpmc"] {
+        for capacity in [0, 1, 64] {
+            let options = format!("--limit 20k --filters 40 --queue {queue} --capacity {capacity}");
+            let (report, stderr) = json(&format!("bench prime {options}"));
+            assert_eq!(report["primes"], 2262, "{options}");
+            assert!(report["seconds"].as_f64().unwrap() > 0.0);
+            assert!(!stderr.contains("warning"), "{stderr}");
+        }
+    }
+}
+
+#[test]
+#[cfg(not(debug_assertions))]
+fn the_sieve_counts_the_primes_to_a_million() {
+    let (report, _) = json("bench prime --limit 1M --filters 1000");
+    assert_eq!(report["primes"], 78_498);
+}
+
+#[test]
+fn the_sieve_handles_its_smallest_inputs() {
+    for (limit, filters, primes) in [(0, 5, 0), (1, 5, 0), (2, 5, 1), (3, 0, 2), (100, 999, 25)] {
+        let (report, _) = json(&format!("bench prime --limit {limit} --filters {filters}"));
+        assert_eq!(report["primes"], primes, "{limit}, {filters}");
+    }
+}
+
+#[test]
+fn too_few_filters_get_a_warning_from_the_first_composite_on() {
+    let (report, stderr) = json("bench prime --limit 48 --filters 3");
+    assert!(report["primes"] == 15 && !stderr.contains("warning"));
+    let (report, stderr) = json("bench prime --limit 49 --filters 3");
+    assert!(report["primes"] == 16 && stderr.contains("not all prime"));
+}
+
+#[test]
+fn bad_options_exit_with_2_and_name_the_cause() {
+    for (arguments, cause) in [
+        ("bench prime --cores=", "no cores"),
+        ("bench prime --cores 0x0", "no cores"),
+        ("bench prime --cores 4000", "CPU 4000 is absent"),
+        ("bench prime --stack-size 1k", "stack_size is 1024"),
+        (
+            "bench prime --filters 20k",
+            "20000 filters need 20002 threads",
+        ),
+        ("bench prime --capacity 1G", "--capacity"),
+        ("bench prime --limit ten", "not a number"),
+        ("bench prime --queue lifo", "spsc, mpmc"),
+        ("bench rtt --cores 4000", "CPU 4000 is absent"),
+    ] {
+        let output = rmi(arguments);
+        assert_eq!(output.status.code(), Some(2), "{arguments}");
+        assert!(stderr(&output).contains(cause), "{}", stderr(&output));
+        assert!(output.stdout.is_empty());
+    }
+}
+
+#[test]
+fn the_round_trip_reports_every_queue_or_asks_for_a_second_core() {
+    let (sieve, _) = json("bench prime --limit 2");
+    let cores = sieve["cores"].as_array().unwrap();
+    let alone = rmi(&format!("bench rtt --cores {}", cores[0]));
+    assert!(alone.status.code() == Some(2) && stderr(&alone).contains("two or more cores"));
+    let Some(second) = cores.get(1) else { return };
+
+    let (report, _) = json(&format!("bench rtt --cores {},{second}", cores[0]));
+    let rows = report["rows"].as_array().unwrap();
+    for queue in ["rmi", "floor", "vyukov", "crossbeam-array"] {
+        let row = rows.iter().find(|row| row["queue"] == queue).unwrap();
+        let [p50, p99] = ["p50_ns", "p99_ns"].map(|key| row[key].as_u64().unwrap());
+        assert!(0 < p50 && p50 <= p99, "{row}");
+    }
+}
+
+#[test]
+fn help_has_examples() {
+    for arguments in ["--help", "bench prime --help", "bench rtt --help"] {
+        let output = rmi(arguments);
+        assert!(output.status.success());
+        assert!(String::from_utf8_lossy(&output.stdout).contains("Examples:\n  rmi bench"));
+    }
+}

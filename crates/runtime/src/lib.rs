@@ -1,0 +1,74 @@
+//! The reactors, threads and parking of `rmi`. Programs use it through the `rmi` crate.
+//!
+//! The layers, from the bottom:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `sys` | system calls |
+//! | `park` | the one parking mechanism, and the monitor that every primitive is built on |
+//! | `sched` | one reactor's ready threads and timers, and the stack switch |
+//! | `task`, `task_queue` | closures that have not started, and the lanes that carry them |
+//! | `pool` | stacks, and the permits that limit threads |
+//! | `reactor` | the loop |
+//! | `runtime`, `thread` | the public API |
+//!
+//! Comments cite the invariants by their numbers in `docs/architecture.md`.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("rmi runs on Linux only");
+
+mod cancel;
+mod clock;
+mod context;
+mod error;
+mod model;
+mod park;
+mod per_reactor;
+pub mod poller;
+mod pool;
+mod reactor;
+mod runtime;
+mod sched;
+mod sys;
+mod task;
+mod task_queue;
+mod thread;
+
+pub use cancel::CancelToken;
+pub use error::{Error, ThreadReport, TrySpawnError};
+pub use per_reactor::PerReactor;
+pub use pool::class::{Class, ClassBuilder, Priority};
+pub use runtime::{Handle, Runtime, RuntimeBuilder};
+pub use thread::{
+    Builder, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId,
+    available_parallelism, block_on_future, current, current_reactor, park, park_timeout, scope,
+    sleep, sleep_until, spawn, spawn_blocking, spawn_local, spawn_on, try_spawn, yield_now,
+};
+
+/// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::clock::{deadline_after, now, random_below};
+    pub use crate::park::{
+        Enrolment, Guard, Latch, LocalEvent, Monitor, Wait, assert_may_park, is_os_thread,
+        may_park, spend, wait_any,
+    };
+    pub use crate::sys::affinity::pin_to;
+    pub use crate::sys::prefetch::prefetch;
+    pub use crate::thread::Latched;
+
+    /// Atomics and cells that loom replaces.
+    pub mod model {
+        pub use crate::model::*;
+        #[cfg(loom)]
+        pub use crate::sched::harness::{explore, on_reactor};
+    }
+
+    /// The queue that carries tasks to a reactor.
+    pub mod task_queue {
+        pub use crate::task_queue::{Consumer, Producer, Remote, deal, new};
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests;

@@ -1,0 +1,118 @@
+//! How the rest of the process reaches a reactor: wakes for its threads, and the sleep handshake.
+//!
+//! One word holds both, so a waker learns that the reactor sleeps from the same compare-and-swap
+//! that posts its wake.
+//!
+//! | `word` | Meaning |
+//! | --- | --- |
+//! | null | nothing to do |
+//! | `ASLEEP` | nothing to do, and whoever changes that must ring the bell |
+//! | `NUDGED` | no wakes, but the reactor must take another turn before it sleeps |
+//! | a parker | the latest of a chain of wakes |
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::time::Duration;
+use std::{io, iter, ptr};
+
+use super::Parker;
+use crate::model::{AtomicPtr, fence};
+use crate::sys::bell::Bell;
+
+const EMPTY: *mut Parker = ptr::null_mut();
+const ASLEEP: *mut Parker = ptr::without_provenance_mut(1);
+const NUDGED: *mut Parker = ptr::without_provenance_mut(2);
+
+#[repr(align(128))]
+pub(crate) struct Mailbox {
+    word: AtomicPtr<Parker>,
+    bell: Arc<Bell>,
+}
+
+fn chain(word: *mut Parker) -> Option<&'static Parker> {
+    // SAFETY: apart from the markers, the word only holds parkers, which are never freed.
+    (word.addr() > NUDGED.addr()).then(|| unsafe { &*word })
+}
+
+impl Mailbox {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self {
+            word: AtomicPtr::new(EMPTY),
+            bell: Arc::new(Bell::new()?),
+        })
+    }
+
+    /// Hands a claimed parker to its reactor.
+    ///
+    /// # Safety
+    /// The mailbox lives until the parker has been posted. It may be freed from that moment on.
+    pub(super) unsafe fn post(this: *const Self, parker: &'static Parker) {
+        // SAFETY: the parker has not been posted yet.
+        let word = unsafe { &(*this).word };
+        let mut seen = word.load(Relaxed);
+        loop {
+            // SAFETY: the same. The clone lets us ring after the mailbox has gone.
+            let bell = (seen == ASLEEP).then(|| Arc::clone(unsafe { &(*this).bell }));
+            parker.next.set(chain(seen));
+            let posted = ptr::from_ref(parker).cast_mut();
+            match word.compare_exchange_weak(seen, posted, AcqRel, Relaxed) {
+                Ok(_) => return bell.iter().for_each(|bell| bell.ring()),
+                Err(now) => seen = now,
+            }
+        }
+    }
+
+    /// Makes the reactor take a turn that sees what the caller has written.
+    pub(crate) fn nudge(&self) {
+        let keep_wakes = |seen| Some(if chain(seen).is_some() { seen } else { NUDGED });
+        if self.word.fetch_update(AcqRel, Relaxed, keep_wakes) == Ok(ASLEEP) {
+            self.bell.ring();
+        }
+    }
+
+    /// A cheaper [`nudge`](Self::nudge), after work that `sleep`'s `has_work` looks for.
+    #[inline]
+    pub(crate) fn nudge_if_asleep(&self) {
+        fence(SeqCst);
+        if self.word.load(Relaxed) == ASLEEP {
+            self.nudge();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_mail(&self) -> bool {
+        self.word.load(Relaxed) != EMPTY
+    }
+
+    /// Takes the wakes, oldest first. For the reactor only.
+    pub(crate) fn take(&self) -> impl Iterator<Item = &'static Parker> {
+        let mut newer = chain(self.word.swap(EMPTY, Acquire));
+        let mut oldest = None;
+        while let Some(parker) = newer {
+            newer = parker.next.get();
+            parker.next.set(oldest);
+            oldest = Some(parker);
+        }
+        iter::successors(oldest, |parker| parker.next.get())
+    }
+
+    /// Sleeps unless there is mail or other work. For the reactor only.
+    pub(crate) fn sleep(
+        &self,
+        has_work: impl FnOnce() -> bool,
+        watched: &[RawFd],
+        timeout: Option<Duration>,
+    ) {
+        let swap = |from, to| self.word.compare_exchange(from, to, AcqRel, Relaxed);
+        if swap(EMPTY, ASLEEP).is_ok() {
+            // With the fence in `nudge_if_asleep`: it sees `ASLEEP`, or `has_work` sees its work.
+            fence(SeqCst);
+            if !has_work() {
+                self.bell.sleep(watched, timeout);
+            }
+            let _ = swap(ASLEEP, EMPTY);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Idle stacks, each with its parker. A reactor reuses its own last in, first out, and passes
+//! those beyond a small cache to the others.
+
+use std::ptr;
+use std::sync::Arc;
+
+use crossbeam_queue::SegQueue;
+
+use super::stack::{Slabs, Stack};
+use crate::Error;
+use crate::park::Parker;
+
+/// Idle seats that a reactor keeps to itself.
+pub(crate) const CACHED_SEATS: usize = 256;
+
+/// About this much address space is mapped at a time.
+const SLAB_BYTES: usize = 16 << 20;
+
+pub(crate) struct Seat {
+    pub(crate) parker: &'static Parker,
+    pub(crate) stack: Stack,
+}
+
+/// The idle seats that any reactor of one runtime may take.
+#[derive(Default)]
+pub(crate) struct Spare(SegQueue<Seat>);
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        std::iter::from_fn(|| self.0.pop()).for_each(|seat| seat.parker.recycle());
+    }
+}
+
+/// One reactor's view of the pool.
+pub(crate) struct Seats {
+    cached: Vec<Seat>,
+    spare: Arc<Spare>,
+    slabs: Slabs,
+    stack_size: usize,
+    runtime: u64,
+    reactor: usize,
+}
+
+impl Seats {
+    pub(crate) fn new(spare: Arc<Spare>, stack_size: usize, runtime: u64, reactor: usize) -> Self {
+        Self {
+            cached: Vec::with_capacity(CACHED_SEATS),
+            spare,
+            slabs: Slabs::new(stack_size, (SLAB_BYTES / stack_size).clamp(1, 128)),
+            stack_size,
+            runtime,
+            reactor,
+        }
+    }
+
+    /// A seat whose stack has the pool's size, or `at_least` bytes if that is more.
+    #[inline]
+    pub(crate) fn take(&mut self, at_least: usize) -> Result<Seat, Error> {
+        if at_least <= self.stack_size
+            && let Some(seat) = self.cached.pop()
+        {
+            return Ok(seat);
+        }
+        self.take_uncached(at_least)
+    }
+
+    fn take_uncached(&mut self, at_least: usize) -> Result<Seat, Error> {
+        let seat = if at_least > self.stack_size {
+            self.new_seat(Stack::alone(at_least)?)
+        } else if let Some(seat) = self.spare.0.pop() {
+            seat
+        } else {
+            let stack = self.slabs.carve()?;
+            self.new_seat(stack)
+        };
+        seat.parker.label.set_reactor(Some(self.reactor));
+        Ok(seat)
+    }
+
+    fn new_seat(&self, stack: Stack) -> Seat {
+        let parker = Parker::obtain();
+        parker.label.set_runtime(self.runtime);
+        Seat { parker, stack }
+    }
+
+    #[inline]
+    pub(crate) fn put(&mut self, seat: Seat) {
+        if seat.stack.bounds().exceeds(self.stack_size) {
+            seat.parker.recycle();
+        } else if self.cached.len() < CACHED_SEATS {
+            self.cached.push(seat);
+        } else {
+            self.pass_on(seat);
+        }
+    }
+
+    fn pass_on(&self, seat: Seat) {
+        // A stale hint must not make this reactor take the parker for its own.
+        seat.parker.set_home(ptr::null());
+        self.spare.0.push(seat);
+    }
+}
+
+impl Drop for Seats {
+    fn drop(&mut self) {
+        while let Some(seat) = self.cached.pop() {
+            self.pass_on(seat);
+        }
+    }
+}

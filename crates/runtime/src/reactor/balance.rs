@@ -1,0 +1,123 @@
+//! Where tasks start. A thread never moves (invariant 1), so this is all the balancing there is.
+//!
+//! A task stays with its spawner, whose data is in that core's cache, unless:
+//!
+//! 1. an idle reactor is asking when it is spawned ([`Reactor::place`]);
+//! 2. an idle reactor is asking while it waits behind others;
+//! 3. its reactor has many more threads than another.
+//!
+//! Plain round-robin, or levelling by run-queue length, cuts a pipeline at every stage, and makes
+//! the prime sieve three to four times slower.
+
+use super::Reactor;
+use super::backlog::Queue;
+use crate::sched::Running;
+use crate::task::Task;
+use crate::{Class, Priority};
+
+/// The lead in threads that rule 3 tolerates: this many, or one part in `LEAD_DIVISOR`.
+const LEAD: usize = 32;
+const LEAD_DIVISOR: usize = 32;
+
+/// Rule 3 reads every reactor's load, so it runs once for this many new threads.
+const LEVEL_EVERY: usize = 8;
+
+impl Reactor {
+    /// Threads and waiting tasks.
+    #[inline(always)]
+    pub(super) fn load(&self) -> usize {
+        self.threads.get() + self.backlog.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_load(&self) {
+        self.shared().board.publish(self.index, self.load());
+    }
+
+    /// Queues a new task on reactor `to`, or where it is best placed. Never parks.
+    #[inline]
+    pub(crate) fn submit(&self, task: Task, to: Option<usize>) {
+        self.shared().life.count_submitted(self.index);
+        let is_first_child = Running::thread().is_some_and(Running::note_spawn);
+        match to.or_else(|| self.place(is_first_child)) {
+            Some(to) if to != self.index => {
+                self.push_to(to, task);
+                self.shared().doors[to].mailbox.nudge_if_asleep();
+            }
+            _ => {
+                if task.terms().class.as_ref().map(Class::priority) == Some(Priority::High) {
+                    self.core.hurry();
+                }
+                self.backlog.push(task);
+            }
+        }
+    }
+
+    /// Rule 1. A thread's first child usually carries on its work, as the next stage of a
+    /// pipeline does, so it leaves only for an empty reactor. Later ones are a fan-out, and level
+    /// the load. A task that would have to wait goes to any reactor that asks.
+    #[inline]
+    fn place(&self, is_first_child: bool) -> Option<usize> {
+        let board = &self.shared().board;
+        if !board.has_askers() {
+            return None;
+        }
+        let below = match (self.backlog.len(), is_first_child) {
+            (0, true) => 1,
+            (0, false) => self.load(),
+            _ => usize::MAX,
+        };
+        board.answer(Some(self.index), below)
+    }
+
+    /// Rules 2 and 3, before a task of `queue` starts.
+    #[inline(always)]
+    pub(super) fn balance(&self, queue: &mut Queue) {
+        if queue.movable() > 0 {
+            if queue.len() > 1 && self.shared().board.has_askers() {
+                self.answer_asker(queue);
+            }
+            if self.threads.get() >= self.level_at.get() {
+                self.level(queue);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn answer_asker(&self, queue: &mut Queue) {
+        if let Some(asker) = self.shared().board.answer(Some(self.index), usize::MAX) {
+            self.give(queue, queue.len() / 2, asker);
+        }
+    }
+
+    #[inline(never)]
+    fn level(&self, queue: &mut Queue) {
+        let threads = self.threads.get();
+        self.level_at.set(threads + LEVEL_EVERY);
+        if let Some((other, load)) = self.shared().board.lightest_besides(self.index)
+            && threads >= load + LEAD.max(threads / LEAD_DIVISOR)
+        {
+            self.give(queue, (threads + queue.len() - load) / 2, other);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn note_fewer_threads(&self) {
+        let soonest = self.threads.get() + LEVEL_EVERY;
+        self.level_at.set(self.level_at.get().min(soonest));
+    }
+
+    fn give(&self, queue: &mut Queue, count: usize, to: usize) {
+        let count = count.min(queue.movable());
+        if count > 0 {
+            queue.give_away(count, |task| self.push_to(to, task));
+            self.shared().doors[to].mailbox.nudge_if_asleep();
+        }
+    }
+
+    #[inline]
+    fn push_to(&self, to: usize, task: Task) {
+        let lane = &mut self.outbound.borrow_mut()[to];
+        lane.as_mut().expect("another reactor").push(task);
+    }
+}

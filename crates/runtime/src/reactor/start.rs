@@ -1,0 +1,195 @@
+//! Lazy binding: a task gets its permits and a stack only when it is about to run.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use super::Reactor;
+use super::backlog::Queue;
+use crate::park::Parker;
+use crate::pool::permits::Permits;
+use crate::pool::seats::Seat;
+use crate::pool::stack::Stack;
+use crate::sched::Running;
+use crate::task::{Task, Terms};
+use crate::{Class, Priority, context};
+
+/// The limits on which this reactor has a claim.
+#[derive(Default)]
+pub(super) struct Claims {
+    /// Each with whether a task was refused by it in this turn.
+    open: RefCell<Vec<(Arc<Permits>, bool)>>,
+    /// The queue that goes first in the next turn, so that classes share a full pool.
+    first_served: Cell<usize>,
+}
+
+impl Claims {
+    #[inline(always)]
+    pub(super) fn has_any(&self) -> bool {
+        !self.open.borrow().is_empty()
+    }
+}
+
+impl Reactor {
+    /// Starts tasks of one priority, within the turn's budget. Says whether any started.
+    #[inline(always)]
+    pub(super) fn start_tasks(&self, priority: Priority) -> bool {
+        self.backlog.len() > 0 && self.serve_queues(priority)
+    }
+
+    #[inline(never)]
+    fn serve_queues(&self, priority: Priority) -> bool {
+        let positions = self.backlog.positions();
+        let first = Some(self.claims.first_served.get()).filter(|&first| first < positions);
+        let first = first.unwrap_or(0);
+        let mut has_started = false;
+        for position in (first..positions).chain(0..first) {
+            self.core.begin_step(self.pace.credit());
+            while self.core.has_credit()
+                && let Some(task) = self.next_task(position, priority)
+            {
+                has_started = true;
+                self.claims.first_served.set(position + 1);
+                self.core.spend_credit();
+                self.start(task, position, priority);
+            }
+            self.pace.end_step(self.core.has_credit());
+        }
+        has_started
+    }
+
+    /// Takes the next task that can have its permits.
+    #[inline]
+    fn next_task(&self, position: usize, priority: Priority) -> Option<Task> {
+        self.backlog.with(position, |queue| {
+            if queue.priority != priority || queue.len() == 0 {
+                return None;
+            }
+            self.balance(queue);
+            let mut task = queue.pop()?;
+            let Terms { held, class, .. } = task.terms_mut();
+            match held.acquire(self.shared(), class.as_ref(), |from| self.take_permit(from)) {
+                Ok(()) => {
+                    queue.blocked = None;
+                    Some(task)
+                }
+                Err(limit) => {
+                    // With part of its permits, it could deadlock at the back of another queue.
+                    task.terms_mut().is_pinned |= !task.terms().held.is_nothing();
+                    queue.put_back(task);
+                    queue.block(limit);
+                    queue.pop_admitted()
+                }
+            }
+        })
+    }
+
+    #[inline]
+    fn take_permit(&self, permits: &Arc<Permits>) -> bool {
+        let is_taken = permits.take_or_claim(self.index);
+        if permits.has_claim(self.index) {
+            let mut open = self.claims.open.borrow_mut();
+            match open.iter_mut().find(|(of, _)| Arc::ptr_eq(of, permits)) {
+                Some((_, is_needed)) => *is_needed |= !is_taken,
+                None => open.push((Arc::clone(permits), !is_taken)),
+            }
+        }
+        is_taken
+    }
+
+    /// Withdraws the claims that no task was waiting on in this turn.
+    pub(super) fn withdraw_stale_claims(&self) {
+        self.claims
+            .open
+            .borrow_mut()
+            .retain_mut(|(permits, is_needed)| {
+                if !*is_needed && permits.withdraw(self.index) {
+                    self.shared().release(permits, self.index);
+                }
+                std::mem::take(is_needed)
+            });
+    }
+
+    #[inline]
+    fn start(&self, task: Task, position: usize, priority: Priority) {
+        let seat = self.seats.borrow_mut().take(task.terms().stack_size);
+        let Seat { parker, stack } = match seat {
+            Ok(seat) => seat,
+            Err(error) => return self.fail(task, error),
+        };
+        self.threads.set(self.threads.get() + 1);
+        let body = move |me| {
+            context::with_reactor(|reactor| {
+                let reactor = reactor.expect("a thread runs on a reactor");
+                reactor.run_tasks(me, task, position);
+            });
+        };
+        match self.core.start(parker, stack, priority, body) {
+            Some(stack) => self.retire(parker, stack),
+            None => self.publish_load(),
+        }
+    }
+
+    #[cold]
+    fn fail(&self, task: Task, error: crate::Error) {
+        let (shared, terms) = (self.shared(), task.terms());
+        terms.held.release(shared, terms.class.as_ref(), self.index);
+        shared.report(&error);
+        task.fail(error);
+        shared.life.count_finished(self.index);
+        self.publish_load();
+    }
+
+    /// A thread's whole life. When its task ends it takes the next one of the same class, on its
+    /// warm stack and with the same permits.
+    #[inline]
+    fn run_tasks(&self, me: Running, mut task: Task, position: usize) {
+        let shared = self.shared();
+        let Terms {
+            held, stack_size, ..
+        } = *task.terms();
+        loop {
+            let (finished, class) = task.run(me);
+            let class = class.as_ref();
+            let is_suitable = |queue: &mut Queue| {
+                queue.class == class.map_or(0, Class::id)
+                    && queue
+                        .first()
+                        .is_some_and(|next| next.held.is_nothing() && next.stack_size == stack_size)
+            };
+            let goes_on = self.core.has_credit()
+                && !held.is_wanted(shared, class)
+                && self.backlog.with(position, is_suitable);
+            // Whoever has joined this task finds its permits free, or taken by a task that waited.
+            if !goes_on {
+                held.release(shared, class, self.index);
+            }
+            finished.publish();
+            me.finish_task();
+            shared.life.count_finished(self.index);
+            if !goes_on {
+                return;
+            }
+            // Dropping the result may have parked, so look again.
+            let next = self.backlog.with(position, |queue| {
+                self.balance(queue);
+                queue.blocked = None;
+                is_suitable(queue).then(|| queue.pop()).flatten()
+            });
+            let Some(next) = next else {
+                return held.release(shared, class, self.index);
+            };
+            task = next;
+            task.terms_mut().held = held;
+            self.core.spend_credit();
+        }
+    }
+
+    /// Takes back the seat of a thread that has ended.
+    #[inline(never)]
+    pub(super) fn retire(&self, parker: &'static Parker, stack: Stack) {
+        self.seats.borrow_mut().put(Seat { parker, stack });
+        self.threads.set(self.threads.get() - 1);
+        self.note_fewer_threads();
+        self.publish_load();
+    }
+}

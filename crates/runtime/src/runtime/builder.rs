@@ -1,0 +1,163 @@
+//! A runtime's settings, and their checks.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Handle, Runtime, launch};
+use crate::pool::seats::CACHED_SEATS;
+use crate::pool::stack::check_mapping_limit;
+use crate::sys::{affinity, memory};
+use crate::thread::check_stack_size;
+use crate::{Error, context};
+
+/// Unwinding a panic and taking a signal each need several KiB.
+const LEAST_STACK: usize = 16 << 10;
+
+/// Half of the smallest address space that 64-bit Linux commonly gives a process.
+const MOST_POOL_BYTES: usize = 1 << 46;
+
+/// Lanes grow as the square of this.
+const MOST_REACTORS: usize = 1024;
+
+pub(crate) type Reporter = dyn Fn(&Error) + Send + Sync;
+
+/// The settings of a [`Runtime`].
+#[derive(Clone)]
+#[must_use]
+pub struct RuntimeBuilder {
+    cores: Option<Vec<usize>>,
+    pub(crate) max_threads: usize,
+    pub(crate) stack_size: usize,
+    pub(crate) idle_poll: Duration,
+    pub(crate) always_poll: bool,
+    pub(crate) max_blocking_threads: usize,
+    pub(crate) reporter: Option<Arc<Reporter>>,
+}
+
+impl Default for RuntimeBuilder {
+    fn default() -> Self {
+        Self {
+            cores: None,
+            max_threads: 16_384,
+            stack_size: 128 << 10,
+            idle_poll: Duration::from_micros(50),
+            always_poll: false,
+            max_blocking_threads: 512,
+            reporter: None,
+        }
+    }
+}
+
+impl RuntimeBuilder {
+    /// Runs reactor `i` on the `i`th CPU of `cores`. The default is every CPU that the caller may
+    /// use. A CPU that is named twice gets two reactors, which suits tests and nothing else.
+    pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
+        self.cores = Some(cores.into_iter().take(MOST_REACTORS + 1).collect());
+        self
+    }
+
+    /// Limits the threads of all reactors together; further tasks wait. The default is 16,384.
+    pub fn max_threads(mut self, threads: usize) -> Self {
+        self.max_threads = threads;
+        self
+    }
+
+    /// Sets the size of each pooled stack, which takes memory only where it has been touched. The
+    /// default is 128 KiB, and the least is 16 KiB.
+    pub fn stack_size(mut self, bytes: usize) -> Self {
+        self.stack_size = bytes;
+        self
+    }
+
+    /// Sets how long an idle reactor polls before it sleeps. The default is 50 µs.
+    pub fn idle_poll(mut self, time: Duration) -> Self {
+        self.idle_poll = time;
+        self
+    }
+
+    /// Keeps idle reactors from ever sleeping, for the lowest latency at the cost of their cores.
+    pub fn always_poll(mut self, always: bool) -> Self {
+        self.always_poll = always;
+        self
+    }
+
+    /// Limits the OS threads behind [`spawn_blocking`](crate::spawn_blocking); further calls
+    /// wait their turn. The default is 512.
+    pub fn max_blocking_threads(mut self, threads: usize) -> Self {
+        self.max_blocking_threads = threads;
+        self
+    }
+
+    /// Sends `report` the problems that no call can return, such as [`Error::Exhausted`]. It may
+    /// run in scheduler context, and so must not park.
+    ///
+    /// By default they are `tracing` errors, or go to stderr if no subscriber wants them.
+    pub fn on_report(mut self, report: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        self.reporter = Some(Arc::new(report));
+        self
+    }
+
+    /// Starts the reactors. Blocks the calling OS thread until they run.
+    ///
+    /// # Errors
+    /// If a setting is out of range, a CPU is not allowed, the pool cannot be guarded within
+    /// `vm.max_map_count`, or the kernel refuses a thread or a descriptor.
+    pub fn build(mut self) -> Result<Runtime, Error> {
+        let allowed = allowed_cpus()?;
+        let cores = self.cores.take().unwrap_or_else(|| allowed.clone());
+        if cores.is_empty() {
+            return Err(Error::NoCores { allowed });
+        }
+        if let Some(&core) = cores.iter().find(|core| !allowed.contains(core)) {
+            return Err(Error::CoreNotAllowed { core, allowed });
+        }
+        self.check(cores.len())?;
+        self.stack_size = self.stack_size.next_multiple_of(memory::page_size());
+        let handle: Handle = launch::start(self, cores, allowed)?;
+        Ok(Runtime { handle })
+    }
+
+    fn check(&self, reactors: usize) -> Result<(), Error> {
+        if reactors > MOST_REACTORS {
+            let needed = format!("at most {MOST_REACTORS}");
+            return Err(Error::invalid("the number of cores", reactors, needed));
+        }
+        if self.stack_size < LEAST_STACK {
+            let needed = format!("at least {LEAST_STACK} bytes");
+            return Err(Error::invalid("stack_size", self.stack_size, needed));
+        }
+        check_stack_size(self.stack_size)?;
+        let most = MOST_POOL_BYTES / (self.stack_size + LEAST_STACK);
+        let most = most.min(i32::MAX as usize);
+        if !(1..=most).contains(&self.max_threads) {
+            let needed = format!("from 1 to {most}, so that the stacks fit the address space");
+            return Err(Error::invalid("max_threads", self.max_threads, needed));
+        }
+        if self.max_blocking_threads == 0 {
+            return Err(Error::invalid("max_blocking_threads", 0, "at least 1"));
+        }
+        check_mapping_limit(self.max_threads + (reactors - 1) * CACHED_SEATS.min(self.max_threads))
+    }
+}
+
+/// A reactor's pin says nothing about what its process may use.
+fn allowed_cpus() -> Result<Vec<usize>, Error> {
+    match context::with_reactor(|reactor| Some(reactor?.shared().allowed_cpus.clone())) {
+        Some(allowed) => Ok(allowed),
+        None => affinity::allowed_cpus().map_err(|error| Error::os("read the CPU affinity", error)),
+    }
+}
+
+impl fmt::Debug for RuntimeBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RuntimeBuilder")
+            .field("cores", &self.cores)
+            .field("max_threads", &self.max_threads)
+            .field("stack_size", &self.stack_size)
+            .field("idle_poll", &self.idle_poll)
+            .field("always_poll", &self.always_poll)
+            .field("max_blocking_threads", &self.max_blocking_threads)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,97 @@
+//! What the reactors and handles of one runtime share.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use super::RuntimeBuilder;
+use super::helpers::Helpers;
+use super::life::Life;
+use crate::park::Mailbox;
+use crate::pool::permits::Permits;
+use crate::reactor::board::Board;
+use crate::sys::contain;
+use crate::task::Task;
+use crate::task_queue::Remote;
+use crate::{CancelToken, Error};
+
+/// The ways in to one reactor, apart from its lanes.
+pub(crate) struct Door {
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) tasks: Remote<Task>,
+    /// The token of this reactor's threads that were given none.
+    pub(crate) token: CancelToken,
+}
+
+pub(crate) struct Shared {
+    /// Never 0, and never reused.
+    pub(crate) id: u64,
+    pub(crate) settings: RuntimeBuilder,
+    pub(crate) cores: Vec<usize>,
+    pub(crate) allowed_cpus: Vec<usize>,
+    /// Some reactors share a CPU.
+    pub(crate) is_crowded: bool,
+    pub(crate) doors: Box<[Door]>,
+    pub(crate) board: Board,
+    pub(crate) pool: Arc<Permits>,
+    /// Permits that classes have taken out of the pool.
+    pub(crate) reserved: AtomicUsize,
+    pub(crate) life: Life,
+    pub(crate) helpers: Helpers,
+    /// The reactors' OS threads, until a shutdown joins them.
+    pub(super) os_threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Shared {
+    pub(super) fn new(
+        settings: RuntimeBuilder,
+        cores: Vec<usize>,
+        allowed_cpus: Vec<usize>,
+        doors: Vec<Door>,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let reactors = cores.len();
+        Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            is_crowded: (1..reactors).any(|index| cores[..index].contains(&cores[index])),
+            doors: doors.into(),
+            board: Board::new(reactors),
+            pool: Arc::new(Permits::new(settings.max_threads, reactors)),
+            reserved: AtomicUsize::new(0),
+            life: Life::new(reactors),
+            helpers: Helpers::default(),
+            os_threads: Mutex::default(),
+            settings,
+            cores,
+            allowed_cpus,
+        }
+    }
+
+    /// Releases a permit into `reactor`'s shard, or to a reactor that waits for it.
+    #[inline]
+    pub(crate) fn release(&self, permits: &Permits, reactor: usize) {
+        permits.release(reactor, |claimant| self.doors[claimant].mailbox.nudge());
+    }
+
+    pub(crate) fn nudge_all(&self) {
+        self.doors.iter().for_each(|door| door.mailbox.nudge());
+    }
+
+    /// Counts the end of a task that no reactor ran.
+    pub(crate) fn finish_outside(&self) {
+        self.life.count_finished_outside();
+        if self.life.is_stopping() {
+            self.nudge_all();
+        }
+    }
+
+    /// Tells the user of a problem that no call can return.
+    pub(crate) fn report(&self, error: &Error) {
+        contain(|| match &self.settings.reporter {
+            Some(reporter) => reporter(error),
+            None if tracing::event_enabled!(tracing::Level::ERROR) => tracing::error!("{error}"),
+            None => eprintln!("rmi: {error}"),
+        });
+    }
+}

@@ -1,0 +1,90 @@
+//! A queue of threads, linked through their parkers.
+
+use std::cell::Cell;
+use std::ptr;
+
+use crate::park::Parker;
+
+/// The first thread's `previous` link is never read, so that taking a thread from the front does
+/// not touch the one behind it.
+#[derive(Default)]
+pub(super) struct List {
+    first: Cell<Option<&'static Parker>>,
+    last: Cell<Option<&'static Parker>>,
+}
+
+impl List {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.first.get().is_none()
+    }
+
+    #[inline(always)]
+    pub(super) fn starts_with(&self, parker: &Parker) -> bool {
+        self.first.get().is_some_and(|first| ptr::eq(first, parker))
+    }
+
+    #[inline(always)]
+    pub(super) fn push_back(&self, parker: &'static Parker) {
+        parker.entry.next.set(None);
+        self.attach(parker, Some(parker));
+    }
+
+    /// Moves all of `other` to the back.
+    #[inline(always)]
+    pub(super) fn append(&self, other: &Self) {
+        if let Some(first) = other.first.get() {
+            other.first.set(None);
+            self.attach(first, other.last.take());
+        }
+    }
+
+    #[inline(always)]
+    fn attach(&self, first: &'static Parker, last: Option<&'static Parker>) {
+        match self.last.replace(last) {
+            Some(before) => {
+                before.entry.next.set(Some(first));
+                first.entry.previous.set(Some(before));
+            }
+            None => self.first.set(Some(first)),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn pop_front(&self) -> Option<&'static Parker> {
+        let first = self.first.get()?;
+        let next = first.entry.next.get();
+        self.first.set(next);
+        if next.is_none() {
+            self.last.set(None);
+        }
+        Some(first)
+    }
+
+    /// `parker` is in this list.
+    #[inline(always)]
+    pub(super) fn remove(&self, parker: &'static Parker) {
+        if self.starts_with(parker) {
+            self.pop_front();
+            return;
+        }
+        let (previous, next) = (parker.entry.previous.get(), parker.entry.next.get());
+        if let Some(previous) = previous {
+            previous.entry.next.set(next);
+        }
+        match next {
+            Some(next) => next.entry.previous.set(previous),
+            None => self.last.set(previous),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn push_front(&self, parker: &'static Parker) {
+        let second = self.first.replace(Some(parker));
+        parker.entry.next.set(second);
+        match second {
+            Some(second) => second.entry.previous.set(Some(parker)),
+            None => self.last.set(Some(parker)),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Lazily committed memory, and guards in it.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::{fs, io, ptr};
+
+/// From `linux/mman.h`, since Linux 6.13.
+const MADV_GUARD_INSTALL: libc::c_int = 102;
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Anonymous memory, unmapped on drop.
+pub(crate) struct Mapping(Range<usize>);
+
+impl Mapping {
+    pub(crate) fn new(bytes: usize) -> io::Result<Self> {
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
+        // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, rights, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        // A huge page would commit many stacks at the first touch of one. This fails only where
+        // the kernel has no huge pages.
+        // SAFETY: the range is the new mapping.
+        unsafe { libc::madvise(start, bytes, libc::MADV_NOHUGEPAGE) };
+        let start = start.expose_provenance();
+        Ok(Self(start..start + bytes))
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.0.clone()
+    }
+
+    /// Makes any access to `pages` fault.
+    ///
+    /// # Safety
+    /// The pages are part of this mapping, and nothing uses them.
+    pub(crate) unsafe fn guard(&self, pages: Range<usize>) -> io::Result<()> {
+        let start = ptr::with_exposed_provenance_mut(pages.start);
+        // Locked memory refuses guard regions, so `mprotect` backs them up on any kernel.
+        // SAFETY: the caller gives up the pages.
+        let guarded = unsafe {
+            has_guard_regions() && libc::madvise(start, pages.len(), MADV_GUARD_INSTALL) == 0
+                || libc::mprotect(start, pages.len(), libc::PROT_NONE) == 0
+        };
+        guarded.then_some(()).ok_or_else(io::Error::last_os_error)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let start = ptr::with_exposed_provenance_mut(self.0.start);
+        // SAFETY: the range is ours, and whoever lent addresses from it has kept it alive.
+        unsafe { libc::munmap(start, self.0.len()) };
+    }
+}
+
+/// Whether guards can be installed without splitting a mapping.
+///
+/// Emulators accept advice that they ignore, so this checks that a guard really faults.
+pub(crate) fn has_guard_regions() -> bool {
+    static WORKS: OnceLock<bool> = OnceLock::new();
+    *WORKS.get_or_init(|| {
+        let Ok(page) = Mapping::new(page_size()) else {
+            return false;
+        };
+        let start = ptr::with_exposed_provenance_mut::<libc::c_void>(page.0.start);
+        // SAFETY: the page is ours. Only the kernel reads it, as an empty path or with a fault.
+        unsafe {
+            libc::madvise(start, page.0.len(), MADV_GUARD_INSTALL) == 0
+                && libc::access(start.cast(), libc::F_OK) == -1
+                && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+        }
+    })
+}
+
+/// The number of mappings that this process has, and `vm.max_map_count`.
+pub(crate) fn mappings_and_limit() -> Option<(usize, usize)> {
+    use std::io::BufRead;
+    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").ok()?;
+    // Line by line, since a large buffer may itself need a mapping.
+    let maps = io::BufReader::new(fs::File::open("/proc/self/maps").ok()?);
+    let used = maps.split(b'\n').map_while(Result::ok).count();
+    Some((used, limit.trim().parse().ok()?))
+}

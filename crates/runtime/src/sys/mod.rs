@@ -1,0 +1,47 @@
+//! Linux system calls, behind safe functions.
+
+pub(crate) mod affinity;
+pub(crate) mod barrier;
+pub(crate) mod bell;
+pub(crate) mod futex;
+pub(crate) mod memory;
+pub(crate) mod overflow;
+pub(crate) mod prefetch;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Duration;
+
+/// Runs `f`, and aborts the process if it unwinds.
+#[inline(always)]
+pub(crate) fn abort_on_unwind<R>(f: impl FnOnce() -> R) -> R {
+    struct Abort;
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            eprintln!("rmi: a panic reached code that cannot unwind; aborting");
+            std::process::abort();
+        }
+    }
+    let abort = Abort;
+    let result = f();
+    std::mem::forget(abort);
+    result
+}
+
+/// Runs users' code whose panic has nowhere to go. The panic hook has already shown it.
+#[inline]
+pub(crate) fn contain<R>(f: impl FnOnce() -> R) -> Option<R> {
+    panic::catch_unwind(AssertUnwindSafe(f))
+        .map_err(|payload| {
+            // The payload's destructor can panic too.
+            panic::catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget)
+        })
+        .ok()
+}
+
+#[cfg_attr(loom, allow(dead_code))]
+fn timespec(duration: Duration) -> libc::timespec {
+    libc::timespec {
+        tv_sec: duration.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: duration.subsec_nanos() as _,
+    }
+}

@@ -1,0 +1,109 @@
+//! Turns a fault in a stack's guard into an abort that names the thread.
+#![allow(unsafe_code)]
+
+use std::io::{self, Write};
+use std::sync::{Once, OnceLock};
+use std::{mem, ptr};
+
+use super::memory::Mapping;
+use crate::sched::Running;
+
+const SIGNAL_STACK_BYTES: usize = 64 << 10;
+
+static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+
+/// Runs `f` with overflows on this OS thread reported.
+pub(crate) fn reporting<R>(signal_stack: &SignalStack, f: impl FnOnce() -> R) -> R {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(install);
+    let addresses = signal_stack.0.addresses();
+    let ours = libc::stack_t {
+        ss_sp: ptr::with_exposed_provenance_mut(addresses.start),
+        ss_flags: 0,
+        ss_size: addresses.len(),
+    };
+    let mut before = ours;
+    // SAFETY: the memory is borrowed until the former stack is back, and `f` cannot skip that.
+    unsafe {
+        libc::sigaltstack(&ours, &mut before);
+        let result = super::abort_on_unwind(f);
+        libc::sigaltstack(&before, ptr::null_mut());
+        result
+    }
+}
+
+/// Where the handler runs, since the faulting stack is full.
+pub(crate) struct SignalStack(Mapping);
+
+impl SignalStack {
+    pub(crate) fn new() -> io::Result<Self> {
+        Mapping::new(SIGNAL_STACK_BYTES).map(Self)
+    }
+}
+
+fn install() {
+    // SAFETY: all-zero is a valid `sigaction`, and `on_fault` has the form that `SA_SIGINFO` needs.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(libc::SIGSEGV, ptr::null(), &mut action);
+        PREVIOUS.get_or_init(|| action);
+        action.sa_sigaction = on_fault as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
+        libc::sigaction(libc::SIGSEGV, &action, ptr::null_mut());
+    }
+}
+
+type InfoHandler = unsafe extern "C" fn(libc::c_int, *mut libc::siginfo_t, *mut libc::c_void);
+type PlainHandler = unsafe extern "C" fn(libc::c_int);
+
+unsafe extern "C" fn on_fault(
+    signal: libc::c_int,
+    info: *mut libc::siginfo_t,
+    registers: *mut libc::c_void,
+) {
+    // SAFETY: the kernel passes a valid `siginfo_t`.
+    let address = unsafe { (*info).si_addr() }.addr();
+    if let Some(thread) = Running::thread()
+        && let Some(stack_size) = thread.size_of_stack_guarded_at(address)
+    {
+        report(thread, stack_size);
+        std::process::abort();
+    }
+    let Some(previous) = PREVIOUS.get() else {
+        std::process::abort()
+    };
+    // SAFETY: the previous handler is called in the form that its flags declare.
+    unsafe {
+        match previous.sa_sigaction {
+            libc::SIG_DFL | libc::SIG_IGN => {
+                libc::sigaction(signal, previous, ptr::null_mut());
+                libc::raise(signal);
+            }
+            handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
+                mem::transmute::<usize, InfoHandler>(handler)(signal, info, registers);
+            }
+            handler => mem::transmute::<usize, PlainHandler>(handler)(signal),
+        }
+    }
+}
+
+/// Neither allocates nor locks.
+fn report(thread: Running, stack_size: usize) {
+    let mut text = io::Cursor::new([0; 1024]);
+    let _ = thread.with_header(|task| {
+        let name = task.and_then(|task| task.name()).unwrap_or("<unnamed>");
+        write!(text, "\nrmi thread '{name:.200}'")?;
+        task.map_or(Ok(()), |task| {
+            write!(text, " (spawned at {})", task.spawned_at)
+        })
+    });
+    let _ = writeln!(
+        text,
+        " has overflowed its stack of {} KiB; raise stack_size, for this thread on rmi::Builder \
+         or for all on Runtime::builder()",
+        stack_size >> 10
+    );
+    let length = text.position() as usize;
+    // SAFETY: the buffer holds `length` bytes.
+    unsafe { libc::write(libc::STDERR_FILENO, text.get_ref().as_ptr().cast(), length) };
+}

@@ -1,0 +1,272 @@
+//! A task: one block of memory with a closure, room for its result, and a latch for its joiner.
+//!
+//! Two owners share the block, and the later of them to let go frees it:
+//!
+//! | Owner | Has | Lets go by |
+//! | --- | --- | --- |
+//! | [`Task`], then [`Finished`] | the closure and the terms, then the result | setting the latch |
+//! | [`Join`] | the result, once the latch is set | taking it, or marking the task detached |
+#![allow(unsafe_code)]
+
+mod block;
+mod join;
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::panic::{self, AssertUnwindSafe, Location};
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+use std::task::Waker;
+use std::thread::Result as Outcome;
+
+pub(crate) use block::Blocks;
+pub(crate) use join::Join;
+
+use crate::park::{Details, Latch};
+use crate::pool::Held;
+use crate::sched::Running;
+use crate::sys::contain;
+use crate::thread::ScopeState;
+use crate::{CancelToken, Class, Error, Thread};
+
+/// How a task is to be started.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub(crate) class: Option<Class>,
+    pub(crate) token: Option<CancelToken>,
+    /// The least stack size in bytes, or 0.
+    pub(crate) stack_size: usize,
+    /// Whether balancing must leave the task where it is.
+    pub(crate) is_pinned: bool,
+    pub(crate) held: Held,
+}
+
+/// The start of every task's block.
+pub(crate) struct Header {
+    actions: &'static Actions,
+    pub(crate) spawned_at: &'static Location<'static>,
+    /// Made on demand, unless the thread has a name.
+    thread: OnceLock<Thread>,
+    scope: *const ScopeState,
+    terms: UnsafeCell<Terms>,
+    done: Latch<Joiner>,
+}
+
+/// What the latch's lock guards.
+#[derive(Default)]
+pub struct Joiner {
+    is_detached: bool,
+    waker: Option<Waker>,
+}
+
+impl Header {
+    pub(crate) fn thread(&self) -> &Thread {
+        self.thread.get_or_init(|| Thread::new(None))
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.thread.get()?.name()
+    }
+}
+
+#[repr(C)]
+struct WithResult<T> {
+    header: Header,
+    result: UnsafeCell<Option<Outcome<T>>>,
+}
+
+#[repr(C)]
+struct Whole<F, T> {
+    head: WithResult<T>,
+    closure: UnsafeCell<ManuallyDrop<F>>,
+}
+
+/// The operations that depend on the closure's type.
+struct Actions {
+    /// Consumes the closure, by calling it or else for the given error, and stores the result.
+    /// Returns whether that is a failure.
+    resolve: unsafe fn(NonNull<Header>, Option<&mut Option<Error>>) -> bool,
+    /// Drops the result, if it is still there, and frees the block.
+    free: unsafe fn(NonNull<Header>),
+}
+
+impl<F: FnOnce() -> T, T> Whole<F, T> {
+    const ACTIONS: Actions = Actions {
+        resolve: Self::resolve,
+        free: Self::free,
+    };
+
+    /// # Safety
+    /// `header` starts a `Self`, whose `Task` the caller is consuming.
+    unsafe fn resolve(header: NonNull<Header>, error: Option<&mut Option<Error>>) -> bool {
+        // SAFETY: the block lives until the latch is set.
+        let whole = unsafe { header.cast::<Self>().as_ref() };
+        // SAFETY: the closure is the task's. Exactly one arm below calls this, once.
+        let take = || unsafe { ManuallyDrop::take(&mut *whole.closure.get()) };
+        let result: Outcome<T> = match error.and_then(Option::take) {
+            None => panic::catch_unwind(AssertUnwindSafe(|| take()())),
+            Some(error) => {
+                contain(|| drop(take()));
+                Err(Box::new(error))
+            }
+        };
+        let has_failed = result.is_err();
+        // SAFETY: the result is the task's until the latch is set, and is `None` so far.
+        unsafe { whole.head.result.get().write(Some(result)) };
+        has_failed
+    }
+
+    /// # Safety
+    /// `header` starts a `Self` that has been resolved, and the caller is its last owner.
+    unsafe fn free(header: NonNull<Header>) {
+        // SAFETY: the caller's promise.
+        unsafe { block::free(header.cast::<Self>()) }
+    }
+}
+
+/// A closure that has not started. Dropping it fails its joiner.
+pub(crate) struct Task(NonNull<Header>);
+
+// SAFETY: `Task::new` has a task that is not `Send` stay on its OS thread.
+unsafe impl Send for Task {}
+
+impl Task {
+    /// # Safety
+    /// - Unless `F` and `T` are `Send`, the task stays on this OS thread.
+    /// - Unless they are `'static`, they outlive `scope`, which waits for the task (invariant 5).
+    #[inline(always)]
+    pub(crate) unsafe fn new<F: FnOnce() -> T, T>(
+        closure: F,
+        terms: Terms,
+        name: Option<String>,
+        spawned_at: &'static Location<'static>,
+        scope: Option<&ScopeState>,
+    ) -> (Self, Join<T>) {
+        let named = |name| OnceLock::from(Thread::new(Some(name)));
+        let whole = block::allocate(Whole::<F, T> {
+            head: WithResult {
+                header: Header {
+                    actions: &Whole::<F, T>::ACTIONS,
+                    spawned_at,
+                    thread: name.map_or_else(OnceLock::new, named),
+                    scope: scope.map_or(ptr::null(), ScopeState::enter),
+                    terms: UnsafeCell::new(terms),
+                    done: Latch::new(Joiner::default()),
+                },
+                result: UnsafeCell::new(None),
+            },
+            closure: UnsafeCell::new(ManuallyDrop::new(closure)),
+        });
+        let join = Join {
+            block: whole.cast(),
+            result: PhantomData,
+        };
+        (Self(whole.cast()), join)
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: the block lives until the latch is set, which consumes the task.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn terms(&self) -> &Terms {
+        // SAFETY: the terms are the task's.
+        unsafe { &*self.header().terms.get() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn terms_mut(&mut self) -> &mut Terms {
+        // SAFETY: the terms are the task's.
+        unsafe { &mut *self.header().terms.get() }
+    }
+
+    /// Calls the closure as `me`, and drops its thread-locals. Returns the task's class too.
+    #[inline]
+    pub(crate) fn run(mut self, me: Running) -> (Finished, Option<Class>) {
+        let label = &me.parker().label;
+        label.begin_task(self.header().spawned_at);
+        let named = self.header().thread.get().cloned();
+        let terms = self.terms_mut();
+        let (class, token) = (terms.class.take(), terms.token.take());
+        if named.is_some() || class.is_some() || token.is_some() {
+            label.set_details(Details {
+                named,
+                class: class.as_ref().map_or(0, Class::id),
+                is_on_reserve: terms.held.is_on_reserve(),
+                token,
+            });
+        }
+        let task = ManuallyDrop::new(self);
+        let has_failed = me.as_task(task.header(), || {
+            // SAFETY: this consumes the task.
+            let has_failed = unsafe { (task.header().actions.resolve)(task.0, None) };
+            me.locals().destroy();
+            has_failed
+        });
+        let header = task.0;
+        (Finished { header, has_failed }, class)
+    }
+
+    /// Drops the closure uncalled, and gives the joiner `error` as its panic's payload.
+    pub(crate) fn fail(self, error: Error) {
+        // SAFETY: the task is not used or dropped again.
+        unsafe { ManuallyDrop::new(self).fail_in_place(error) }
+    }
+
+    /// # Safety
+    /// This consumes the task.
+    #[cold]
+    unsafe fn fail_in_place(&mut self, error: Error) {
+        drop(std::mem::take(self.terms_mut()));
+        let header = self.0;
+        // SAFETY: the caller's promise.
+        let has_failed = unsafe { (self.header().actions.resolve)(header, Some(&mut Some(error))) };
+        Finished { header, has_failed }.publish();
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        // SAFETY: the task is being dropped.
+        unsafe { self.fail_in_place(Error::ShutDown) }
+    }
+}
+
+/// A task whose result its joiner has not been told of.
+#[must_use]
+pub(crate) struct Finished {
+    header: NonNull<Header>,
+    has_failed: bool,
+}
+
+impl Finished {
+    /// Wakes the joiner. If there is none, this drops the result, and so may park.
+    #[inline]
+    pub(crate) fn publish(self) {
+        let header = self.header.as_ptr();
+        // SAFETY: the block lives until the latch is set and its lock released.
+        let (done, scope, free) =
+            unsafe { (&(*header).done, (*header).scope, (*header).actions.free) };
+        // SAFETY: the scope waits until this task has left it.
+        if let Some(scope) = unsafe { scope.as_ref() }.filter(|_| self.has_failed) {
+            scope.count_failure();
+        }
+        let mut joiner = done.lock();
+        done.set_with(&mut joiner);
+        let (is_detached, waker) = (joiner.is_detached, joiner.waker.take());
+        drop(joiner);
+        if is_detached {
+            // SAFETY: the joiner has let go, so this is the last owner.
+            contain(|| unsafe { free(self.header) });
+        } else if let Some(waker) = waker {
+            contain(|| waker.wake());
+        }
+        if !scope.is_null() {
+            // SAFETY: the task entered the scope, and holds nothing borrowed any more.
+            unsafe { ScopeState::leave(scope) };
+        }
+    }
+}

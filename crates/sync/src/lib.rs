@@ -1,0 +1,49 @@
+//! I-structures, q-structures and locks for `rmi` threads. Programs use them as `rmi::sync`.
+//!
+//! A call that waits parks the calling thread, never its reactor. Everything but [`LocalIVar`]
+//! also works from a plain OS thread, and between runtimes.
+//!
+//! In scheduler context a call that would have to wait panics. The `try_` forms, unlocking,
+//! notifying, writing an i-structure and dropping a handle never wait or switch. The other calls
+//! may yield even when they need not wait, so that a busy thread cannot hold its reactor.
+// loom has no constant constructors, so the locks go without their `lock_api` fronts there.
+#![cfg_attr(loom, allow(dead_code))]
+
+mod barrier;
+mod condvar;
+mod gate;
+mod ivar;
+mod local_ivar;
+mod mutex;
+pub mod oneshot;
+pub mod queue;
+mod rcu;
+mod rwlock;
+mod semaphore;
+pub mod spsc;
+mod wait_group;
+
+pub use barrier::{Barrier, BarrierWaitResult};
+#[cfg(not(loom))]
+pub use condvar::{Condvar, WaitTimeoutResult};
+pub use ivar::IVar;
+pub use local_ivar::LocalIVar;
+/// The crate that [`Mutex`] and [`RwLock`] are made with.
+pub use lock_api;
+pub use mutex::RawMutex;
+#[cfg(not(loom))]
+pub use mutex::{MappedMutexGuard, Mutex, MutexGuard};
+pub use oneshot::oneshot;
+#[cfg(not(loom))]
+pub use rcu::{Rcu, RcuGuard};
+pub use rwlock::RawRwLock;
+#[cfg(not(loom))]
+pub use rwlock::{
+    MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard,
+    RwLockUpgradableReadGuard, RwLockWriteGuard,
+};
+pub use semaphore::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+pub use wait_group::WaitGroup;
+
+#[cfg(all(test, loom))]
+mod loom_tests;

@@ -1,0 +1,267 @@
+//! loom explores the real primitives, between a reactor's thread and OS threads. A lost wake shows
+//! as a deadlock. `scripts/test` runs these.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use loom::sync::atomic::AtomicUsize;
+use loom::sync::atomic::Ordering::Relaxed;
+use loom::thread;
+use rmi_runtime::raw::deadline_after;
+use rmi_runtime::raw::model::{explore, on_reactor};
+
+use crate::queue::{self, select};
+use crate::rwlock::{READ, WRITE};
+use crate::{IVar, RawMutex, RawRwLock, Semaphore, spsc};
+
+/// Under loom, every timeout races with everything.
+const TIMEOUT: Duration = Duration::from_secs(3600);
+
+#[test]
+fn an_ivar_wakes_its_reader_whether_or_not_that_timed_out_before() {
+    check(4, || {
+        let cell = Arc::new(IVar::new());
+        let writer = Arc::clone(&cell);
+        let writing = thread::spawn(move || writer.write(Box::new(7)));
+        on_reactor(move || {
+            assert!(cell.read_timeout(TIMEOUT).is_none_or(|n| **n == 7));
+            assert_eq!(**cell.read(), 7);
+        });
+        assert_eq!(writing.join().unwrap(), Ok(()));
+    });
+}
+
+#[test]
+fn of_two_writes_to_an_ivar_one_wins() {
+    check(4, || {
+        let cell = Arc::new(IVar::new());
+        let write = |n: u32| {
+            let cell = Arc::clone(&cell);
+            move || (cell.write(n).is_ok(), *cell.read())
+        };
+        let other = thread::spawn(write(1));
+        let ((has_won, seen), other) = (write(2)(), other.join().unwrap());
+        assert_eq!((seen == 2, other), (has_won, (!has_won, seen)));
+    });
+}
+
+macro_rules! queue_tests {
+    ($kind:ident, $bounded:path, $capacities:expr) => {
+        #[allow(unused_mut)]
+        mod $kind {
+            use super::*;
+
+            #[test]
+            fn messages_and_the_disconnection_arrive_in_order() {
+                for capacity in $capacities {
+                    check(3, move || {
+                        let (mut sender, receiver) = $bounded(capacity);
+                        let sending =
+                            thread::spawn(move || (0..2).try_for_each(|n| sender.send(n)));
+                        assert!(on_reactor(move || receiver.into_iter().eq(0..2)));
+                        assert_eq!(sending.join().unwrap(), Ok(()));
+                    });
+                }
+            }
+
+            #[test]
+            fn a_message_that_races_with_timeouts_is_delivered_or_returned() {
+                for capacity in $capacities {
+                    check(2, move || {
+                        let (mut sender, mut receiver) = $bounded(capacity);
+                        let sending = thread::spawn(move || {
+                            let sent = (0..2).filter(|&n| sender.send_timeout(n, TIMEOUT).is_ok());
+                            sent.collect::<Vec<_>>()
+                        });
+                        let received: Vec<_> = on_reactor(move || {
+                            let first = receiver.recv_timeout(TIMEOUT).ok();
+                            first.into_iter().chain(receiver).collect()
+                        });
+                        assert_eq!(received, sending.join().unwrap());
+                    });
+                }
+            }
+
+            /// Both ends start on one reactor, which earns it the bias that skips the fences.
+            #[test]
+            fn an_end_that_leaves_its_reactor_loses_no_wake() {
+                for does_sender_leave in [true, false] {
+                    check(3, move || {
+                        let leaver = on_reactor(move || {
+                            let (mut sender, mut receiver) = $bounded(1);
+                            assert!(receiver.recv_timeout(TIMEOUT).is_err());
+                            sender.send(0).unwrap();
+                            let send = move || (sender.send(1).unwrap(), sender).1;
+                            let recv = move || assert!(receiver.iter().take(2).eq(0..2));
+                            if does_sender_leave {
+                                (thread::spawn(|| drop(send())), { recv }()).0
+                            } else {
+                                let leaver = thread::spawn(recv);
+                                // Dropping it would wake the receiver, and hide a lost wake.
+                                std::mem::forget(send());
+                                leaver
+                            }
+                        });
+                        leaver.join().unwrap();
+                    });
+                }
+            }
+
+            #[test]
+            fn a_parked_receiver_is_woken_by_the_send_alone() {
+                check(4, || {
+                    let (mut sender, mut receiver) = $bounded(1);
+                    let sending = thread::spawn(move || (sender.send(7), sender));
+                    assert_eq!(on_reactor(move || receiver.recv()), Ok(7));
+                    assert_eq!(sending.join().unwrap().0, Ok(()));
+                });
+            }
+        }
+    };
+}
+
+queue_tests!(of_spsc, spsc::bounded, [1, 2]);
+queue_tests!(of_mpmc, queue::bounded, [0, 1]);
+
+#[test]
+fn a_select_that_sends_meets_a_select_that_receives() {
+    for capacity in [0, 1] {
+        check(3, move || {
+            let [(s0, r0), (s1, r1)] = [(); 2].map(|()| queue::bounded(capacity));
+            let sending = thread::spawn(move || {
+                select! {
+                    send(s0, 7) -> sent => sent.unwrap(),
+                    send(s1, 7) -> sent => sent.unwrap(),
+                }
+                (s0, s1)
+            });
+            let received = on_reactor(move || {
+                select! {
+                    recv(r1) -> message => message,
+                    recv(r0) -> message => message,
+                }
+            });
+            assert_eq!(received, Ok(7));
+            sending.join().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_select_never_takes_its_default_while_some_queue_has_a_message() {
+    check(3, || {
+        let [(s0, r0), (s1, r1)] = [(); 2].map(|()| queue::bounded(1));
+        s1.send(()).unwrap();
+        let rival = r1.clone();
+        let moving = thread::spawn(move || (s0.send(()).is_ok(), rival.try_recv().is_ok(), s0));
+        queue::select_biased! {
+            recv(r0) -> _ => {}
+            recv(r1) -> _ => {}
+            default => unreachable!(),
+        }
+        assert!(moving.join().unwrap().0);
+    });
+}
+
+#[test]
+fn a_select_and_a_receiver_share_two_messages() {
+    for capacity in [0, 1] {
+        check(1, move || {
+            let ((sender, receiver), (_idle, other)) =
+                (queue::bounded(capacity), queue::bounded(1));
+            let rival = receiver.clone();
+            let receiving = thread::spawn(move || rival.recv());
+            let selecting = thread::spawn(move || {
+                select! {
+                    recv(receiver) -> message => message,
+                    recv(other) -> message => message,
+                }
+            });
+            sender.send(1).unwrap();
+            select! { send(sender, 2) -> sent => sent.unwrap() }
+            let [a, b] = [receiving, selecting].map(|t| t.join().unwrap().unwrap());
+            assert_eq!(a + b, 3);
+        });
+    }
+}
+
+/// Runs `attempt` as 0 on a reactor, and as 1 and 2 on OS threads. Each that says true has added
+/// one to the count, without a read-modify-write.
+fn count_under<L: Send + Sync + 'static>(lock: L, attempt: fn(&L, usize, &dyn Fn()) -> bool) {
+    let shared = Arc::new((lock, AtomicUsize::new(0)));
+    let [first, others @ ..] = [0, 1, 2].map(|who| {
+        let shared = Arc::clone(&shared);
+        move || {
+            let add = || shared.1.store(shared.1.load(Relaxed) + 1, Relaxed);
+            usize::from(attempt(&shared.0, who, &add))
+        }
+    });
+    let others = others.map(thread::spawn);
+    let added = on_reactor(first) + others.map(|t| t.join().unwrap()).iter().sum::<usize>();
+    assert_eq!(shared.1.load(Relaxed), added);
+}
+
+#[test]
+fn a_mutex_excludes_and_wakes_across_timeouts_and_hand_overs() {
+    check(2, || {
+        count_under(RawMutex::new(), |lock, who, add| {
+            let is_locked = lock.acquire(deadline_after(TIMEOUT).filter(|_| who == 1));
+            if is_locked {
+                add();
+                lock.release(who == 2);
+            }
+            is_locked
+        });
+    });
+}
+
+#[test]
+fn a_mutex_is_handed_to_a_waiter_that_has_lost() {
+    check(3, || {
+        let lock = Arc::new((RawMutex::new(), AtomicUsize::new(0)));
+        let add = |times: u32| {
+            let lock = Arc::clone(&lock);
+            move || {
+                for _ in 0..times {
+                    assert!(lock.0.acquire(None));
+                    lock.1.store(lock.1.load(Relaxed) + 1, Relaxed);
+                    lock.0.release(false);
+                }
+            }
+        };
+        let waiter = thread::spawn(add(1));
+        add(3)();
+        waiter.join().unwrap();
+        assert_eq!(lock.1.load(Relaxed), 4);
+    });
+}
+
+#[test]
+fn a_reader_writer_lock_excludes_and_wakes_across_a_timeout() {
+    check(2, || {
+        count_under(RawRwLock::new(), |lock, who, add| {
+            let request = if who == 2 { READ } else { WRITE };
+            let is_locked = lock.acquire(request, deadline_after(TIMEOUT).filter(|_| who == 1));
+            if is_locked {
+                add();
+                lock.release(request, 0);
+            }
+            is_locked
+        });
+    });
+}
+
+#[test]
+fn a_large_request_that_times_out_lets_those_behind_it_in() {
+    check(2, || {
+        count_under(Semaphore::new(1), |semaphore, who, add| match who {
+            1 => semaphore.acquire_many_timeout(2, TIMEOUT).is_some(),
+            _ => (semaphore.acquire(), add(), true).2,
+        });
+    });
+}
+
+fn check(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
+    let _limit = rmi_testkit::time_limit_of(Duration::from_secs(300));
+    explore(preemptions, test);
+}

@@ -1,0 +1,197 @@
+//! The mutex.
+//!
+//! An unlock wakes one waiter, which competes with newcomers: the lock is not left idle while that
+//! waiter's reactor gets round to it. A waiter that has been losing for `PATIENCE` is handed the
+//! lock instead, so none starves.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use rmi_runtime::const_fn;
+use rmi_runtime::raw::model::AtomicU8;
+use rmi_runtime::raw::{Monitor, Wait, now, spend};
+
+// | `state` | Meaning |
+// | --- | --- |
+// | 0 | free |
+// | `LOCKED` | held, and nobody is in line |
+// | `QUEUED` | free, with a woken waiter on its way and others in line |
+// | `LOCKED \| QUEUED` | held, so the unlock must look at the line; changes only under its lock |
+const LOCKED: u8 = 1;
+const QUEUED: u8 = 2;
+
+/// As a waiter's note: hand it the lock. As a reply: the lock has been handed over.
+const HAND_OVER: usize = 1;
+
+const PATIENCE: Duration = Duration::from_micros(500);
+const SPINS: u32 = if cfg!(loom) { 0 } else { 4 };
+
+/// A mutual-exclusion lock with `parking_lot`'s API. It has no poisoning.
+///
+/// `lock` parks the thread, not its reactor, so a thread may sleep or wait while it holds one.
+/// With std's mutex, a second thread on that reactor would block the reactor for good.
+///
+/// ```
+/// let total = rmi_sync::Mutex::new(0);
+/// *total.lock() += 1;
+/// assert_eq!(total.into_inner(), 1);
+/// ```
+#[cfg(not(loom))]
+pub type Mutex<T> = lock_api::Mutex<RawMutex, T>;
+
+/// Holds a [`Mutex`] until it is dropped. It stays with its thread:
+///
+/// ```compile_fail,E0277
+/// static TOTAL: rmi_sync::Mutex<u32> = rmi_sync::Mutex::new(0);
+/// let guard = TOTAL.lock();
+/// rmi_runtime::spawn(move || drop(guard));
+/// ```
+#[cfg(not(loom))]
+pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawMutex, T>;
+
+/// A [`MutexGuard`] that has been narrowed to a part of the value.
+#[cfg(not(loom))]
+pub type MappedMutexGuard<'a, T> = lock_api::MappedMutexGuard<'a, RawMutex, T>;
+
+/// The lock behind [`Mutex`], for use with `lock_api`.
+pub struct RawMutex {
+    state: AtomicU8,
+    line: Monitor<()>,
+}
+
+impl RawMutex {
+    const_fn! {
+        pub(crate) fn new() -> Self {
+            Self { state: AtomicU8::new(0), line: Monitor::new(()) }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn try_acquire(&self) -> bool {
+        let take = |state| (state & LOCKED == 0).then_some(state | LOCKED);
+        self.state.fetch_update(Acquire, Relaxed, take).is_ok()
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn acquire(&self, deadline: Option<Instant>) -> bool {
+        spend(1);
+        self.try_acquire() || self.acquire_slow(&Wait::new(&"Mutex::lock").until(deadline))
+    }
+
+    #[cold]
+    fn acquire_slow(&self, wait: &Wait) -> bool {
+        let mut first_parked: Option<Instant> = None;
+        loop {
+            // Briefly, since a holder on this reactor cannot run meanwhile.
+            for round in (0..SPINS).take_while(|_| self.state.load(Relaxed) == LOCKED) {
+                (0..1 << round).for_each(|_| std::hint::spin_loop());
+            }
+            if self.try_acquire() {
+                return true;
+            }
+            let now = now();
+            let line = self.line.lock();
+            let queue = |state| (state & LOCKED != 0).then_some(state | QUEUED);
+            if self.state.fetch_update(Relaxed, Relaxed, queue).is_err() {
+                continue;
+            }
+            let is_starving = first_parked.is_some_and(|at| cfg!(loom) || now - at > PATIENCE);
+            let note = usize::from(is_starving) * HAND_OVER;
+            let reply = match first_parked {
+                Some(_) => line.wait_at_front(0, note, wait),
+                None => line.wait(0, note, wait),
+            };
+            match reply {
+                None => return false,
+                Some(reply) if is_starving || reply == HAND_OVER => return true,
+                Some(_) => first_parked = first_parked.or(Some(now)),
+            }
+        }
+    }
+
+    /// The caller holds the lock.
+    #[inline]
+    pub(crate) fn release(&self, is_fair: bool) {
+        let released = self.state.compare_exchange(LOCKED, 0, Release, Relaxed);
+        if released.is_err() {
+            self.release_slow(is_fair);
+        }
+    }
+
+    #[cold]
+    fn release_slow(&self, is_fair: bool) {
+        let mut line = self.line.lock();
+        let woken = line.wake_one(0, usize::from(is_fair) * HAND_OVER);
+        let is_handed_over = woken.is_some_and(|note| is_fair || note == HAND_OVER);
+        let state = (u8::from(is_handed_over) * LOCKED) | (u8::from(!line.is_empty(0)) * QUEUED);
+        self.state.store(state, Release);
+    }
+}
+
+impl fmt::Debug for RawMutex {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad("RawMutex { .. }")
+    }
+}
+
+#[cfg(not(loom))]
+mod traits {
+    use lock_api::GuardNoSend;
+    use rmi_runtime::raw::deadline_after;
+
+    use super::{Duration, Instant, LOCKED, RawMutex, Relaxed};
+
+    // SAFETY: `LOCKED` is set by one acquirer at a time, and only its holder clears or passes it.
+    unsafe impl lock_api::RawMutex for RawMutex {
+        const INIT: Self = Self::new();
+
+        type Guard = GuardNoSend;
+
+        #[inline]
+        #[track_caller]
+        fn lock(&self) -> GuardNoSend {
+            while !self.acquire(None) {}
+            GuardNoSend::new()
+        }
+
+        #[inline]
+        fn try_lock(&self) -> Option<GuardNoSend> {
+            self.try_acquire().then(GuardNoSend::new)
+        }
+
+        #[inline]
+        unsafe fn unlock(&self, _: GuardNoSend) {
+            self.release(false);
+        }
+
+        fn is_locked(&self) -> bool {
+            self.state.load(Relaxed) & LOCKED != 0
+        }
+    }
+
+    // SAFETY: as above.
+    unsafe impl lock_api::RawMutexFair for RawMutex {
+        unsafe fn unlock_fair(&self, _: GuardNoSend) {
+            self.release(true);
+        }
+    }
+
+    // SAFETY: as above.
+    unsafe impl lock_api::RawMutexTimed for RawMutex {
+        type Duration = Duration;
+        type Instant = Instant;
+
+        #[track_caller]
+        fn try_lock_for(&self, timeout: Duration) -> Option<GuardNoSend> {
+            self.acquire(deadline_after(timeout)).then(GuardNoSend::new)
+        }
+
+        #[track_caller]
+        fn try_lock_until(&self, deadline: Instant) -> Option<GuardNoSend> {
+            self.acquire(Some(deadline)).then(GuardNoSend::new)
+        }
+    }
+}

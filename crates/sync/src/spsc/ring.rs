@@ -1,0 +1,262 @@
+//! The ring behind `spsc`. Its two ends mirror each other.
+//!
+//! An end publishes its position after each message, and then checks whether the other end is
+//! parked. That store and load need a fence between them, which costs more than the rest of the
+//! operation. The monitor's `is_clear` leaves the fence out while both ends are on one reactor.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crossbeam_utils::CachePadded;
+use rmi_runtime::raw::model::{AtomicBool, AtomicUsize, UnsafeCell};
+use rmi_runtime::raw::{Monitor, Wait, prefetch, spend};
+
+use crate::queue::{RECEIVERS, RecvTimeoutError, SENDERS, TryRecvError};
+
+/// An end looks at the other's position, and pays its thread's budget, at least this often.
+const MOST_AT_ONCE: usize = 64;
+
+/// An end reports its use of the monitor once for this many messages.
+const REPORT_EVERY: usize = 256;
+
+type Slot<T> = UnsafeCell<MaybeUninit<T>>;
+
+#[repr(C)]
+struct Ring<T> {
+    /// For each side, whether it is parked or about to be. Written under the monitor's lock.
+    is_parked: [AtomicBool; 2],
+    /// An end has been dropped.
+    is_closed: AtomicBool,
+    capacity: usize,
+    monitor: Monitor<(), 2>,
+    /// A power of two of them.
+    slots: Box<[Slot<T>]>,
+    /// For each side, the messages that it has handled.
+    positions: [CachePadded<AtomicUsize>; 2],
+}
+
+// SAFETY: a slot is the receiver's from its position up to the sender's, and else the sender's.
+unsafe impl<T: Send> Sync for Ring<T> {}
+
+impl<T> std::panic::RefUnwindSafe for Ring<T> {}
+
+impl<T> Ring<T> {
+    #[inline(always)]
+    fn slot(&self, position: usize) -> &Slot<T> {
+        // SAFETY: the length is a power of two, so the masked index is below it.
+        unsafe { self.slots.get_unchecked(position & (self.slots.len() - 1)) }
+    }
+
+    /// Starts to load the first lines of these slots, all at once.
+    #[inline(always)]
+    fn warm_up(&self, position: usize, slots: usize) {
+        let per_line = (64 / size_of::<T>().max(1)).max(1);
+        for ahead in (0..slots).step_by(per_line).take(8) {
+            prefetch(std::ptr::from_ref(self.slot(position.wrapping_add(ahead))).addr());
+        }
+    }
+
+    /// Drops the messages that are in the ring.
+    ///
+    /// # Safety
+    /// Nobody else is reading.
+    unsafe fn discard(&self) {
+        let sent = self.positions[SENDERS].load(Acquire);
+        let mut position = self.positions[RECEIVERS].load(Relaxed);
+        while position != sent {
+            // SAFETY: the slot is written, and is passed before its message is dropped.
+            let message = unsafe { (*self.slot(position).for_read()).assume_init_read() };
+            position = position.wrapping_add(1);
+            self.positions[RECEIVERS].store(position, Release);
+            drop(message);
+        }
+    }
+}
+
+impl<T> Drop for Ring<T> {
+    fn drop(&mut self) {
+        // SAFETY: both ends are gone.
+        unsafe { self.discard() };
+    }
+}
+
+pub(super) fn new<T>(capacity: usize) -> (End<T, SENDERS>, End<T, RECEIVERS>) {
+    let slots = capacity.checked_next_power_of_two();
+    let slots = slots.expect("the capacity of an spsc queue is too large");
+    let ring = Arc::new(Ring {
+        is_parked: [AtomicBool::new(false), AtomicBool::new(false)],
+        is_closed: AtomicBool::new(false),
+        capacity,
+        monitor: Monitor::new(()),
+        slots: (0..slots)
+            .map(|_| Slot::new(MaybeUninit::uninit()))
+            .collect(),
+        positions: [0, 0].map(AtomicUsize::new).map(CachePadded::new),
+    });
+    (End::new(Arc::clone(&ring)), End::new(ring))
+}
+
+pub(super) struct End<T, const SIDE: usize> {
+    ring: Arc<Ring<T>>,
+    position: usize,
+    /// The slots from `position` up to here are known to be this end's.
+    limit: usize,
+}
+
+/// The right to use the next slot.
+pub(super) struct Turn<'a, T, const SIDE: usize>(&'a mut End<T, SIDE>);
+
+impl<T, const SIDE: usize> End<T, SIDE> {
+    const OTHER: usize = 1 - SIDE;
+
+    fn new(ring: Arc<Ring<T>>) -> Self {
+        Self {
+            ring,
+            position: 0,
+            limit: 0,
+        }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.ring.capacity
+    }
+
+    pub(super) fn len(&self) -> usize {
+        match SIDE {
+            SENDERS => self.ring.capacity - self.available(),
+            _ => self.available(),
+        }
+    }
+
+    /// Free slots for the sender, and messages for the receiver.
+    #[inline(always)]
+    fn available(&self) -> usize {
+        let other = self.ring.positions[Self::OTHER].load(Acquire);
+        let lead = if SIDE == SENDERS { self.capacity() } else { 0 };
+        other.wrapping_add(lead).wrapping_sub(self.position)
+    }
+
+    /// A turn, if there is one without a look at the other end's position.
+    #[inline(always)]
+    pub(super) fn known_turn(&mut self) -> Option<Turn<'_, T, SIDE>> {
+        let has_slot = self.position != self.limit;
+        (has_slot && (SIDE == RECEIVERS || !self.ring.is_closed.load(Relaxed)))
+            .then_some(Turn(self))
+    }
+
+    /// `Empty` stands for a full ring too.
+    #[inline]
+    pub(super) fn try_turn(&mut self) -> Result<Turn<'_, T, SIDE>, TryRecvError> {
+        if self.known_turn().is_none() {
+            self.look()?;
+        }
+        Ok(Turn(self))
+    }
+
+    /// Moves the limit on, and returns by how much.
+    #[inline(always)]
+    fn look(&mut self) -> Result<usize, TryRecvError> {
+        // In this order, so that a receiver gets what was sent before the close.
+        let is_closed = self.ring.is_closed.load(Acquire);
+        let slots = self.available().min(MOST_AT_ONCE);
+        if is_closed && (SIDE == SENDERS || slots == 0) {
+            return Err(TryRecvError::Disconnected);
+        } else if slots == 0 {
+            return Err(TryRecvError::Empty);
+        }
+        self.limit = self.position.wrapping_add(slots);
+        if slots > 1 {
+            self.ring.warm_up(self.position, slots);
+        }
+        if self.limit ^ self.position >= REPORT_EVERY {
+            self.ring.monitor.count_uses(REPORT_EVERY as u32);
+        }
+        Ok(slots)
+    }
+
+    /// Parks until there is a known turn.
+    #[inline(always)]
+    pub(super) fn wait(&mut self, wait: &Wait) -> Result<(), RecvTimeoutError> {
+        let mut has_timed_out = false;
+        loop {
+            match self.look() {
+                Ok(slots) => {
+                    spend(slots as u32);
+                    return Ok(());
+                }
+                Err(TryRecvError::Disconnected) => return fail(RecvTimeoutError::Disconnected),
+                Err(TryRecvError::Empty) if has_timed_out => {
+                    return fail(RecvTimeoutError::Timeout);
+                }
+                Err(TryRecvError::Empty) => {}
+            }
+            let ring = &*self.ring;
+            let guard = ring.monitor.lock();
+            ring.is_parked[SIDE].store(true, Relaxed);
+            guard.fence();
+            if self.available() > 0 || ring.is_closed.load(Relaxed) {
+                ring.is_parked[SIDE].store(false, Relaxed);
+            } else {
+                guard.hand_over(Self::OTHER);
+                has_timed_out = guard.wait(SIDE, 0, wait).is_none();
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.position = self.position.wrapping_add(1);
+        let ring = &*self.ring;
+        ring.positions[SIDE].store(self.position, Release);
+        if !ring.monitor.is_clear(&ring.is_parked[Self::OTHER]) {
+            Self::wake_other(ring);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_other(ring: &Ring<T>) {
+        let mut guard = ring.monitor.lock();
+        ring.is_parked[Self::OTHER].store(false, Relaxed);
+        guard.wake_one(Self::OTHER, 0);
+    }
+}
+
+/// A call that fails at once counts against its thread's budget too (invariant 8).
+#[cold]
+fn fail(error: RecvTimeoutError) -> Result<(), RecvTimeoutError> {
+    spend(1);
+    Err(error)
+}
+
+impl<T> Turn<'_, T, SENDERS> {
+    #[inline(always)]
+    pub(super) fn write(self, message: T) {
+        // SAFETY: the slot is before the limit, so the receiver has finished with it.
+        unsafe { (*self.0.ring.slot(self.0.position).for_write()).write(message) };
+        self.0.advance();
+    }
+}
+
+impl<T> Turn<'_, T, RECEIVERS> {
+    #[inline(always)]
+    pub(super) fn read(self) -> T {
+        // SAFETY: the slot is before the limit, so it is written, and the position moves past it.
+        let message = unsafe { (*self.0.ring.slot(self.0.position).for_read()).assume_init_read() };
+        self.0.advance();
+        message
+    }
+}
+
+impl<T, const SIDE: usize> Drop for End<T, SIDE> {
+    fn drop(&mut self) {
+        self.ring.is_closed.store(true, Release);
+        Self::wake_other(&self.ring);
+        if SIDE == RECEIVERS {
+            // SAFETY: this is the only reader.
+            unsafe { self.ring.discard() };
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Makes the kernel look older or stricter to the calling OS thread and those that it starts.
+//! That cannot be undone, so it is for child processes.
+#![allow(unsafe_code)]
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+
+// Offsets in `seccomp_data`, on little-endian machines.
+const CALL: u32 = 0;
+const THIRD_ARGUMENT: u32 = 32;
+
+fn instruction(code: u32, k: u32, jf: u8) -> sock_filter {
+    let code = code as u16;
+    sock_filter { code, jt: 0, jf, k }
+}
+
+fn load(offset: u32) -> sock_filter {
+    instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0)
+}
+
+fn unless_equal_skip(value: libc::c_long, skipped: u8) -> sock_filter {
+    instruction(BPF_JMP | BPF_JEQ | BPF_K, value as u32, skipped)
+}
+
+fn answer(action: u32) -> sock_filter {
+    instruction(BPF_RET | BPF_K, action, 0)
+}
+
+fn install(filter: &[sock_filter]) {
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_ptr().cast_mut(),
+    };
+    // SAFETY: the program points to `len` instructions, which the kernel only reads.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        let mode = libc::SECCOMP_MODE_FILTER;
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, mode, &program), 0);
+    }
+}
+
+/// As before Linux 6.13.
+pub fn without_guard_regions() {
+    const MADV_GUARD_INSTALL: libc::c_long = 102;
+    install(&[
+        load(CALL),
+        unless_equal_skip(libc::SYS_madvise, 3),
+        load(THIRD_ARGUMENT),
+        unless_equal_skip(MADV_GUARD_INSTALL, 1),
+        answer(libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32),
+        answer(libc::SECCOMP_RET_ALLOW),
+    ]);
+}
+
+/// Makes one system call fail with `ENOSYS`.
+pub fn without(call: libc::c_long) {
+    install(&[
+        load(CALL),
+        unless_equal_skip(call, 1),
+        answer(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+        answer(libc::SECCOMP_RET_ALLOW),
+    ]);
+}
+
+/// Runs `f` and exits with its status. Any system call meanwhile kills the process, except for
+/// reading the clock, which is one only on machines without a usable cycle counter.
+pub fn exit_after_no_system_calls(f: impl FnOnce() -> i32) -> ! {
+    install(&[
+        load(CALL),
+        unless_equal_skip(libc::SYS_exit_group, 1),
+        answer(libc::SECCOMP_RET_ALLOW),
+        unless_equal_skip(libc::SYS_clock_gettime, 1),
+        answer(libc::SECCOMP_RET_ALLOW),
+        answer(libc::SECCOMP_RET_KILL_PROCESS),
+    ]);
+    let status = f();
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::_exit(status) }
+}

@@ -1,0 +1,61 @@
+//! Time limits and child processes for the tests of `rmi`.
+
+pub mod kernel;
+
+use std::io::Write;
+use std::process::{Command, Output};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+use std::{env, io, thread};
+
+/// Ends the process, naming the test, unless it is dropped in time.
+#[must_use = "the limit ends when this is dropped"]
+pub struct TimeLimit(#[allow(dead_code, reason = "dropping it is the signal")] Sender<()>);
+
+/// Gives the calling test a minute.
+pub fn time_limit() -> TimeLimit {
+    time_limit_of(Duration::from_secs(60))
+}
+
+/// Gives the calling test `limit`.
+pub fn time_limit_of(limit: Duration) -> TimeLimit {
+    let test = test_name();
+    let (alive, watched) = mpsc::channel();
+    thread::spawn(move || {
+        if watched.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+            // Not `eprintln!`, whose output the test harness would keep.
+            let _ = writeln!(io::stderr(), "test {test} ran past its limit of {limit:?}");
+            std::process::abort();
+        }
+    });
+    TimeLimit(alive)
+}
+
+fn test_name() -> String {
+    thread::current().name().unwrap_or("?").to_owned()
+}
+
+/// Runs the calling test again in a process of its own, where it calls `body` and nothing after
+/// it. Returns that process's status and output.
+pub fn in_child_process(body: impl FnOnce()) -> Output {
+    const MARK: &str = "RMI_TEST_CHILD";
+    let _limit = time_limit();
+    if env::var_os(MARK).is_some() {
+        body();
+        std::process::exit(0);
+    }
+    Command::new(env::current_exe().expect("the test binary has a path"))
+        .args([&test_name(), "--exact", "--nocapture"])
+        .env(MARK, "1")
+        .env("RUST_BACKTRACE", "full")
+        .output()
+        .expect("the test binary can be run")
+}
+
+/// Like [`in_child_process`], for a body that must succeed. Returns what it wrote to stderr.
+pub fn alone(body: impl FnOnce()) -> String {
+    let output = in_child_process(body);
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(output.status.success(), "{}:\n{stderr}", output.status);
+    stderr
+}

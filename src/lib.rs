@@ -1,0 +1,64 @@
+//! Green threads for storage services: plain blocking code at the speed of callbacks.
+//!
+//! A [`Runtime`] has one pinned *reactor* for each core. [`spawn`] submits a *task*, which becomes
+//! a *thread* when a reactor gives it a pooled stack. A thread that waits *parks*, and its reactor
+//! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
+//!
+//! ```
+//! use rmi::sync::{IVar, queue};
+//!
+//! fn main() -> Result<(), rmi::Error> {
+//!     let runtime = rmi::Runtime::builder().build()?;
+//!     runtime.block_on(|| {
+//!         let (tx, rx) = queue::bounded::<u64>(64);
+//!         let total = IVar::new();
+//!         rmi::scope(|s| {
+//!             s.spawn(move || (1..=100).for_each(|n| tx.send(n).unwrap()));
+//!             s.spawn(|| total.write(rx.iter().sum::<u64>()).unwrap());
+//!             assert_eq!(*total.read(), 5050);
+//!         });
+//!     });
+//!     runtime.shutdown(std::time::Duration::from_secs(5))
+//! }
+//! ```
+//!
+//! # Rules for code on a thread
+//!
+//! - Threads are not preempted. A long computation should call [`yield_now`], and a blocking
+//!   system call belongs in [`spawn_blocking`].
+//! - Use the locks in [`sync`] wherever a thread may park while it holds one.
+//! - A started thread stays on its reactor, so values that are not `Send` are safe across a park.
+//! - The threads of a reactor share its OS thread. They share std's thread-locals, for which there
+//!   is [`thread_local!`]. They also share `std::thread::panicking`, which is true for all of them
+//!   while one is parked in a destructor during its panic; a std mutex that one of them unlocks
+//!   then may be poisoned.
+//! - Do not park inside a library that keeps a scoped pointer in an OS thread-local, as
+//!   `scoped-tls` does. That is unsound in every stackful runtime.
+
+pub use rmi_runtime::{
+    Builder, CancelToken, Class, ClassBuilder, Error, Handle, JoinHandle, LocalKey, PerReactor,
+    Priority, Runtime, RuntimeBuilder, Scope, ScopedJoinHandle, Thread, ThreadId, ThreadReport,
+    TrySpawnError, block_on_future, current, current_reactor, poller, scope, sleep, sleep_until,
+    spawn, spawn_blocking, spawn_local, spawn_on, thread_local, try_spawn, yield_now,
+};
+#[doc(inline)]
+pub use rmi_sync as sync;
+
+/// The names of `std::thread`, so that `use rmi::thread;` can replace `use std::thread;`.
+pub mod thread {
+    pub use std::thread::{AccessError, Result};
+
+    pub use rmi_runtime::{
+        Builder, JoinHandle, LocalKey, Scope, ScopedJoinHandle, Thread, ThreadId,
+        available_parallelism, current, park, park_timeout, scope, sleep, sleep_until, spawn,
+        yield_now,
+    };
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,0 +1,93 @@
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use rmi::sync::{IVar, Mutex, Semaphore};
+
+use crate::support::*;
+
+fn here() -> usize {
+    rmi::current_reactor().unwrap()
+}
+
+#[test]
+fn tasks_that_never_yield_reach_every_reactor() {
+    run(4, || {
+        let seen = AtomicUsize::new(0);
+        while seen.load(SeqCst) != 0b1111 {
+            rmi::scope(|s| {
+                for _ in 0..64 {
+                    s.spawn(|| {
+                        seen.fetch_or(1 << here(), SeqCst);
+                        std::thread::sleep(Duration::from_micros(200));
+                    });
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_task_starts_on_an_empty_reactor_while_its_spawner_computes() {
+    run(2, || {
+        let ran_on = rmi::spawn(here);
+        while !ran_on.is_finished() {
+            std::thread::yield_now();
+        }
+        assert_eq!(ran_on.join().unwrap(), 1);
+    });
+}
+
+#[test]
+fn long_lived_threads_from_one_spawner_are_spread_level() {
+    run(4, || {
+        let (counts, started) = (Mutex::new([0; 4]), Semaphore::new(0));
+        let release = IVar::new();
+        rmi::scope(|s| {
+            for _ in 0..2000 {
+                s.spawn(|| {
+                    counts.lock()[here()] += 1;
+                    started.add_permits(1);
+                    release.read();
+                });
+                started.acquire().forget();
+            }
+            release.write(()).unwrap();
+        });
+        let counts = counts.into_inner();
+        assert!(counts.iter().all(|n| (440..=560).contains(n)), "{counts:?}");
+    });
+}
+
+#[test]
+fn a_chain_of_threads_stays_together_in_long_level_runs() {
+    fn link(left: usize) -> Vec<usize> {
+        let mut rest = match left {
+            1 => Vec::new(),
+            _ => rmi::spawn(move || link(left - 1)).join().unwrap(),
+        };
+        rest.push(here());
+        rest
+    }
+    let places = run(2, || link(1000));
+    let moves = places.windows(2).filter(|pair| pair[0] != pair[1]).count();
+    let on_second: usize = places.iter().sum();
+    assert!(moves <= 25, "{moves} moves");
+    assert!((460..=540).contains(&on_second), "{on_second} of 1000");
+}
+
+#[test]
+fn pinned_tasks_never_move_when_their_neighbours_do() {
+    run(3, || {
+        let pinned = (0..3000).map(|n| {
+            drop(rmi::spawn(|| ()));
+            match n % 2 {
+                0 => rmi::spawn_on(0, here),
+                _ => rmi::spawn_local(here),
+            }
+        });
+        for thread in pinned.collect::<Vec<_>>() {
+            assert_eq!(thread.join().unwrap(), 0);
+        }
+    });
+}

@@ -1,0 +1,21 @@
+//! The public API, tested as a user would call it. One binary, since linking is slow.
+
+mod balancing;
+mod cancellation;
+mod classes;
+mod futures;
+mod i_structures;
+mod idle;
+mod locks;
+mod pollers;
+mod pool;
+mod queue_model;
+mod queues;
+mod rcu;
+mod select;
+mod settings;
+mod shutdown;
+mod stacks;
+mod stress;
+mod support;
+mod threads;
