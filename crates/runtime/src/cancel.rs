@@ -189,6 +189,23 @@ impl CancelToken {
     }
 }
 
+/// A token that is cancelled when the caller's is, if anything can cancel that. It is only to be
+/// watched: unlike [`CancelToken::current`] this never allocates, and may be a shared one.
+#[inline]
+pub fn watched_token() -> Option<CancelToken> {
+    let given = Running::caller().and_then(|me| me.parker().label.token());
+    given.or_else(|| context::with_reactor(|r| Some(r?.shared().doors[r?.index].token.clone())))
+}
+
+/// Whether the caller's token has been cancelled.
+#[inline]
+pub fn is_cancelled() -> bool {
+    let given = Running::caller().and_then(|me| me.parker().label.is_cancelled());
+    given.unwrap_or_else(|| {
+        context::with_reactor(|r| r.is_some_and(|r| r.shared().doors[r.index].token.is_cancelled()))
+    })
+}
+
 impl Node {
     /// Returns the children, which are still to be cancelled.
     fn cancel(&self) -> Vec<Weak<Self>> {

@@ -48,11 +48,15 @@ pub use thread::{
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
 #[doc(hidden)]
 pub mod raw {
+    pub use crate::cancel::{is_cancelled, watched_token};
     pub use crate::clock::{deadline_after, now, random_below};
     pub use crate::park::{
         Enrolment, Guard, Latch, LocalEvent, Monitor, Wait, assert_may_park, is_os_thread,
         may_park, spend, wait_any,
     };
+    pub use crate::reactor::has_other_work;
+    pub use crate::runtime::helper_cpus;
+    pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;
     pub use crate::sys::prefetch::prefetch;
     pub use crate::thread::Latched;

@@ -92,6 +92,13 @@ impl Label {
         self.has_details.load(Relaxed).then(token).flatten()
     }
 
+    /// Whether the token is cancelled, if there is one. For the parker's owner.
+    #[inline]
+    pub(crate) fn is_cancelled(&self) -> Option<bool> {
+        let look = || Some(self.details.lock().token.as_ref()?.is_cancelled());
+        self.has_details.load(Relaxed).then(look).flatten()
+    }
+
     /// For the parker's owner.
     pub(crate) fn replace_token(&self, token: Option<CancelToken>) -> Option<CancelToken> {
         self.has_details.store(true, Relaxed);

@@ -48,6 +48,16 @@ pub(crate) struct Reactor {
     idle: Idle,
 }
 
+/// Whether the caller's reactor has ready threads or waiting tasks.
+#[inline]
+pub fn has_other_work() -> bool {
+    context::with_reactor(|reactor| {
+        reactor.is_some_and(|reactor| {
+            reactor.core.has_ready(Priority::Normal) || reactor.backlog.len() > 0
+        })
+    })
+}
+
 impl Reactor {
     pub(crate) fn new(
         index: usize,

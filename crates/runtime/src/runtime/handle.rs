@@ -60,6 +60,11 @@ impl Handle {
         &self.0.cores
     }
 
+    /// The size of the pool of threads.
+    pub fn max_threads(&self) -> usize {
+        self.0.settings.max_threads
+    }
+
     /// Runs `f` on a thread, and parks until it returns. `f` may borrow from the caller.
     ///
     /// # Panics
@@ -132,6 +137,11 @@ impl Handle {
     {
         Scope::run(Some(self.clone()), f)
     }
+}
+
+/// The CPUs for OS threads that work for `runtime` and are not its reactors (invariant 9).
+pub fn helper_cpus(runtime: &Handle) -> &[usize] {
+    &runtime.0.allowed_cpus
 }
 
 /// Handles are equal if they refer to the same runtime.

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 /// Runs `f`, and aborts the process if it unwinds.
 #[inline(always)]
-pub(crate) fn abort_on_unwind<R>(f: impl FnOnce() -> R) -> R {
+pub fn abort_on_unwind<R>(f: impl FnOnce() -> R) -> R {
     struct Abort;
     impl Drop for Abort {
         fn drop(&mut self) {

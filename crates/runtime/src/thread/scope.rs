@@ -7,7 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
-use super::submit::Start;
+use super::submit::{Start, lend_to_helper};
 use super::{Builder, ScopedJoinHandle};
 use crate::park::{Latch, Wait, assert_may_park};
 use crate::sys::abort_on_unwind;
@@ -181,6 +181,26 @@ impl<'scope> Scope<'scope, '_> {
             Ok(join) => ScopedJoinHandle(join, &self.state),
             Err(error) => panic!("{error}"),
         }
+    }
+
+    /// Like [`spawn_blocking`](crate::spawn_blocking), for a closure that borrows. Never parks.
+    ///
+    /// # Panics
+    /// If neither the scope nor the caller has a runtime.
+    #[track_caller]
+    pub fn spawn_blocking<F, T>(&'scope self, f: F) -> ScopedJoinHandle<'scope, T>
+    where
+        F: FnOnce() -> T + Send + 'scope,
+        T: Send + 'scope,
+    {
+        let runtime = match &self.runtime {
+            Some(runtime) => runtime.clone(),
+            None => Handle::current(),
+        };
+        let token = self.token.lend(self.home != Some(runtime.shared().id));
+        // SAFETY: `F` and `T` outlive the scope.
+        let join = unsafe { lend_to_helper(&runtime, token, Some(&self.state), f) };
+        ScopedJoinHandle(join, &self.state)
     }
 
     #[inline]

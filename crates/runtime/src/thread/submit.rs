@@ -139,18 +139,35 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
+    // SAFETY: `F` and `T` are `'static`.
+    JoinHandle(unsafe { lend_to_helper(runtime, CancelToken::current(), None, closure) })
+}
+
+/// # Safety
+/// `F` and `T` outlive `scope`, or are `'static` if there is none.
+#[track_caller]
+pub(super) unsafe fn lend_to_helper<F, T>(
+    runtime: &Handle,
+    token: CancelToken,
+    scope: Option<&ScopeState>,
+    closure: F,
+) -> Join<T>
+where
+    F: FnOnce() -> T + Send,
+    T: Send,
+{
     let is_inside = Handle::current_id() == Some(runtime.shared().id);
     let terms = Terms {
-        token: Some(CancelToken::current().lend(!is_inside)),
+        token: Some(token.lend(!is_inside)),
         ..Terms::default()
     };
-    // SAFETY: `F` and `T` are `Send` and `'static`.
-    let (task, join) = unsafe { Task::new(closure, terms, None, Location::caller(), None) };
+    // SAFETY: `F` and `T` are `Send`, and the caller vouches for their lifetimes.
+    let (task, join) = unsafe { Task::new(closure, terms, None, Location::caller(), scope) };
     let shared = runtime.shared();
     if shared.life.admit_outside(is_inside) {
         shared.helpers.submit(runtime, task);
     } else {
         task.fail(Error::ShutDown);
     }
-    JoinHandle(join)
+    join
 }
