@@ -42,7 +42,16 @@ pub use rmi_runtime::{
     spawn, spawn_blocking, spawn_local, spawn_on, thread_local, try_spawn, yield_now,
 };
 #[doc(inline)]
-pub use rmi_sync as sync;
+pub use {
+    rmi_block::{block, nbd},
+    rmi_io::{fs, net, signal},
+    rmi_sync as sync,
+};
+
+/// I/O buffers, and what sockets and files have in common.
+pub mod io {
+    pub use rmi_io::{Bufs, BufsMut, IoBuf, is_cancellation};
+}
 
 /// The names of `std::thread`, so that `use rmi::thread;` can replace `use std::thread;`.
 pub mod thread {

@@ -1,6 +1,7 @@
 //! The `rmi` command.
 
 mod bench;
+mod serve;
 mod values;
 
 use std::io::{self, Write};
@@ -18,13 +19,22 @@ struct Arguments {
 
 const EXAMPLES: &str = "\
 Examples:
+  rmi serve --memory 64M --nbd unix:/tmp/disk.sock
+  rmi bench prime
+  rmi bench rtt --cores 0-1 --json";
+
+const BENCH_EXAMPLES: &str = "\
+Examples:
   rmi bench prime
   rmi bench rtt --cores 0-1 --json";
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve a disk over NBD
+    #[command(after_help = serve::EXAMPLES)]
+    Serve(serve::Serve),
     /// Run a benchmark
-    #[command(subcommand, after_help = EXAMPLES)]
+    #[command(subcommand, after_help = BENCH_EXAMPLES)]
     Bench(bench::Benchmark),
 }
 
@@ -65,8 +75,11 @@ fn print(result: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Re
 }
 
 fn main() -> ExitCode {
-    let Command::Bench(benchmark) = Arguments::parse().command;
-    match benchmark.run() {
+    let outcome = match Arguments::parse().command {
+        Command::Serve(serve) => serve.run(),
+        Command::Bench(benchmark) => benchmark.run(),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
             ExitCode::SUCCESS

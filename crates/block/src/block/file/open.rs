@@ -1,0 +1,158 @@
+//! Opening or creating the file behind a device.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use rmi_io::raw::off_reactor;
+use rustix::fs::OFlags;
+
+use super::probe::{Facts, probe};
+use super::{FileDevice, lock};
+use crate::block::{DeviceId, Info, Result};
+
+/// How to open a [`FileDevice`]. No option truncates, extends or overwrites an existing file.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct FileOptions {
+    size: Option<u64>,
+    read_only: bool,
+    direct: bool,
+    block_size: Option<u32>,
+    id: Option<DeviceId>,
+}
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message.into())
+}
+
+impl FileOptions {
+    /// Creates a sparse file of `size` bytes if there is none. One that exists must have that size.
+    pub fn create(mut self, size: u64) -> Self {
+        self.size = Some(size);
+        self
+    }
+
+    /// Refuses every change, and shares the file with other readers.
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.read_only = read_only;
+        self
+    }
+
+    /// Bypasses the page cache. A request whose memory is not aligned is then copied.
+    pub fn direct(mut self, direct: bool) -> Self {
+        self.direct = direct;
+        self
+    }
+
+    /// Sets the block size. The default is the disk's own for a raw device and for direct I/O, and
+    /// otherwise 512.
+    pub fn block_size(mut self, bytes: u32) -> Self {
+        self.block_size = Some(bytes);
+        self
+    }
+
+    /// Sets the id. By default it comes from the file's inode, and survives a rename but not a
+    /// copy; or from a raw device's world-wide name, or failing that its number.
+    pub fn id(mut self, id: DeviceId) -> Self {
+        self.id = Some(id);
+        self
+    }
+
+    /// Opens and locks `path`. Parks.
+    ///
+    /// # Errors
+    /// `Busy` if something else has the file, or the raw device is mounted. `InvalidInput` if it is
+    /// empty, is not a whole number of blocks, or is neither a file nor a block device.
+    #[track_caller]
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<FileDevice> {
+        let path = path.as_ref();
+        let device = off_reactor(|| self.open_or_create(path)).map_err(|error| {
+            let message = format!("could not open {}: {error}", path.display());
+            io::Error::new(error.kind(), message)
+        });
+        Ok(device?)
+    }
+
+    fn open_or_create(&self, path: &Path) -> io::Result<FileDevice> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(!self.read_only);
+        match (fs::metadata(path).map(|found| found.file_type()), self.size) {
+            (Ok(kind), _) if kind.is_file() || kind.is_block_device() => {
+                // The kernel then refuses a device that is mounted, and keeps it from being so.
+                let is_exclusive = kind.is_block_device() && !self.read_only;
+                options.custom_flags(if is_exclusive { libc::O_EXCL } else { 0 });
+                let file = options.open(path).map_err(|error| match error.kind() {
+                    io::ErrorKind::ResourceBusy => io::Error::new(
+                        error.kind(),
+                        "it is mounted, or another program has it open",
+                    ),
+                    _ => error,
+                })?;
+                lock::claim(&file, !self.read_only)?;
+                self.finish(file)
+            }
+            (Ok(_), _) => Err(invalid("it is neither a file nor a block device")),
+            (Err(error), Some(size))
+                if error.kind() == io::ErrorKind::NotFound && !self.read_only =>
+            {
+                let file = options.create_new(true).open(path)?;
+                // Nobody else can have a use for the file while it is empty.
+                let created = self.fill_in(file, path, size);
+                created.inspect_err(|_| drop(fs::remove_file(path)))
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    fn fill_in(&self, file: File, path: &Path, size: u64) -> io::Result<FileDevice> {
+        lock::claim(&file, true)?;
+        file.set_len(size)?;
+        // A flush promises nothing unless the file's name is on the disk too.
+        file.sync_all()?;
+        let folder = path
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty());
+        File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
+        self.finish(file)
+    }
+
+    fn finish(&self, file: File) -> io::Result<FileDevice> {
+        let Facts {
+            size,
+            id,
+            is_raw,
+            sector,
+        } = probe(&file)?;
+        if let Some(wanted) = self.size.filter(|&wanted| wanted != size) {
+            return Err(invalid(format!(
+                "it exists with {size} bytes, not {wanted}, and is never resized; ask for no size, \
+                 or name a new file"
+            )));
+        }
+        if size == 0 {
+            return Err(invalid(
+                "it is empty; give it a size first, as with `truncate -s 1G`",
+            ));
+        }
+        let alignment = if self.direct { sector } else { 1 };
+        let usual = if self.direct || is_raw { sector } else { 512 };
+        let block_size = self.block_size.unwrap_or(usual);
+        if !block_size.is_multiple_of(alignment) {
+            return Err(invalid(format!(
+                "direct I/O on it needs a block size that is a multiple of {alignment}, not \
+                 {block_size}"
+            )));
+        }
+        let info = Info::new(self.id.unwrap_or(id), size, block_size);
+        info.validate()?;
+        if self.direct {
+            let flags = rustix::fs::fcntl_getfl(&file)? | OFlags::DIRECT;
+            let refused = |_| invalid("its file system does not support direct I/O");
+            rustix::fs::fcntl_setfl(&file, flags).map_err(refused)?;
+        }
+        let info = info.with_read_only(self.read_only);
+        Ok(FileDevice::new(file.into(), info, alignment as usize))
+    }
+}

@@ -1,0 +1,38 @@
+//! Disks as one blocking trait, [`BlockDevice`].
+//!
+//! | Item | Use |
+//! | --- | --- |
+//! | [`MemoryDevice`] | a sparse disk in memory |
+//! | [`FileDevice`] | a file, or a raw device |
+//! | [`FaultyDevice`] | errors, delay, corruption and power cuts, for tests |
+//! | [`conformance`] | checks any implementation against the trait's contract |
+//! | [`nbd`](crate::nbd) | serves any of them to `qemu-img`, `fio` or the kernel |
+//!
+//! ```
+//! # use rmi_block::block;
+//! use block::{BlockDevice, MemoryDevice, WriteOptions};
+//!
+//! let disk = MemoryDevice::new(1 << 20, 512)?;
+//! disk.write(4096, (&[7; 512]).into(), WriteOptions::new())?;
+//! let mut sector = [0; 512];
+//! disk.read(4096, (&mut sector).into())?;
+//! assert_eq!(sector, [7; 512]);
+//! # Ok::<(), block::Error>(())
+//! ```
+
+pub mod conformance;
+mod device;
+mod error;
+mod faulty;
+mod file;
+mod id;
+mod info;
+mod memory;
+
+pub use device::{BlockDevice, WriteOptions, ZeroOptions};
+pub use error::{Error, ErrorKind, Result};
+pub use faulty::{Fault, FaultyDevice, Operation};
+pub use file::{FileDevice, FileOptions};
+pub use id::DeviceId;
+pub use info::{Durability, Info};
+pub use memory::MemoryDevice;

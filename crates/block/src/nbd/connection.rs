@@ -1,0 +1,187 @@
+//! One client, from its handshake to its last reply.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use rmi_io::IoBuf;
+use rmi_io::net::Shutdown;
+use rmi_runtime::{Builder, CancelToken, Class};
+
+use super::accept::Seat;
+use super::handshake::{negotiate, violation};
+use super::inbox::Inbox;
+use super::ledger::{Charge, Ledger, Transfer};
+use super::listener::Stream;
+use super::outbox::{Outbox, Reply, send_replies};
+use super::request::{Job, refusal};
+use super::shared::{Export, LONGEST_PAYLOAD, Shared};
+use super::wire::error::{ENOMEM, ESHUTDOWN};
+use super::wire::{self, Command, Request};
+use crate::block::Info;
+
+/// After refusing a write, the server reads this much of it to stay in step with the client.
+const LONGEST_SKIP: usize = 2 * LONGEST_PAYLOAD;
+
+pub(super) struct Connection {
+    pub(super) stream: Stream,
+    pub(super) export: Export,
+    pub(super) info: Info,
+    pub(super) ledger: Ledger,
+    pub(super) outbox: Outbox,
+    /// The token of the requests and of the sender. A client that vanishes does not cancel it,
+    /// since a device should not have to undo half a write for that.
+    pub(super) abort: CancelToken,
+    client: String,
+    is_broken: Cell<bool>,
+    /// Last, so that the rest has gone when the server counts the connection as closed.
+    seat: Seat,
+}
+
+pub(super) fn serve(seat: Seat, stream: Stream, client: String) {
+    let (export, info) = match negotiate(&seat.server, &stream) {
+        Ok(Some(choice)) => choice,
+        Ok(None) => return,
+        Err(error) => return report(&seat.server, &client, &error),
+    };
+    tracing::debug!("the NBD client {client} uses the export {export:?}");
+    let connection = Rc::new(Connection {
+        stream,
+        export,
+        info,
+        ledger: Ledger::new(),
+        outbox: Outbox::new(),
+        abort: seat.server.abort.child(),
+        client,
+        is_broken: Cell::new(false),
+        seat,
+    });
+    if let Err(error) = transmit(&connection) {
+        connection.break_off(&error);
+    }
+}
+
+fn report(server: &Shared, client: &str, error: &io::Error) {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+        tracing::debug!("the NBD client {client} has vanished: {error}");
+    } else if !rmi_io::is_cancellation(error) {
+        server
+            .warnings
+            .warn(format_args!("dropped the NBD client {client}: {error}"));
+    }
+}
+
+fn transmit(connection: &Rc<Connection>) -> io::Result<()> {
+    let mut inbox = Inbox::new(connection)?;
+    let theirs = Rc::clone(connection);
+    let sender = connection
+        .thread(&connection.server().connection_class)
+        .name(format!("nbd replies to {}", connection.client))
+        .spawn_local(move || send_replies(&theirs))?;
+    // Whatever ended the requests, the client may still read the replies to the earlier ones.
+    if let Err(error) = receive_requests(connection, &mut inbox) {
+        report(connection.server(), &connection.client, &error);
+    }
+    connection.outbox.close();
+    drop(sender.join());
+    // Closing with unread input would reset the connection, and take the last replies with it.
+    if let Stream::Tcp(_) = connection.stream {
+        connection.stream.shut_down(Shutdown::Write);
+        inbox.drain();
+    }
+    Ok(())
+}
+
+fn receive_requests(connection: &Rc<Connection>, inbox: &mut Inbox<'_>) -> io::Result<()> {
+    while !connection.is_broken()
+        && let Some((header, is_late)) = inbox.header()?
+    {
+        let request = Request::parse(header);
+        let request = request.ok_or_else(|| violation("a request has the wrong magic number"))?;
+        if request.command == Command::Disconnect {
+            break;
+        }
+        match refusal(&request, &connection.info).or(is_late.then_some(ESHUTDOWN)) {
+            Some(error) => refuse(connection, inbox, &request, error, connection.admit(0))?,
+            None => start(connection, inbox, request)?,
+        }
+    }
+    Ok(())
+}
+
+fn start(connection: &Rc<Connection>, inbox: &mut Inbox<'_>, request: Request) -> io::Result<()> {
+    let (server, charge) = (connection.server(), connection.admit(request.data_len()));
+    let Ok(mut payload) = IoBuf::try_unzeroed(request.payload_len()) else {
+        return refuse(connection, inbox, &request, ENOMEM, charge);
+    };
+    let received = inbox.read_payload(&mut payload);
+    if received.is_err() || connection.is_broken() {
+        drop(payload);
+        connection.ledger.release(server, charge);
+        return received;
+    }
+    let job = Job::new(Rc::clone(connection), request, charge, payload);
+    let thread = connection.thread(&server.request_class);
+    thread.spawn_local(move || job.run()).map(drop)
+}
+
+/// Some clients cannot take a reply before they have sent the whole request, so it comes last.
+fn refuse(
+    connection: &Connection,
+    inbox: &mut Inbox<'_>,
+    request: &Request,
+    error: u32,
+    charge: Charge,
+) -> io::Result<()> {
+    let len = request.payload_len();
+    let is_in_step = if len <= LONGEST_SKIP {
+        inbox.skip_payload(len)
+    } else {
+        Ok(false)
+    };
+    let (header, data) = (wire::reply(request.cookie, error), IoBuf::default());
+    connection.outbox.push(Reply {
+        header,
+        data,
+        charge,
+    });
+    match is_in_step? {
+        true => Ok(()),
+        false => Err(violation(format!(
+            "its write of {len} bytes was refused, and not skipped"
+        ))),
+    }
+}
+
+impl Connection {
+    pub(super) fn server(&self) -> &Shared {
+        &self.seat.server
+    }
+
+    fn admit(&self, len: usize) -> Charge {
+        self.ledger.admit(self.server(), len)
+    }
+
+    fn thread(&self, class: &Class) -> Builder {
+        Builder::new().class(class).cancel_token(&self.abort)
+    }
+
+    /// Counts a call that moved part of a transfer, and fails if the client must be dropped.
+    pub(super) fn check_pace(&self, transfer: &mut Transfer, moved: usize) -> io::Result<()> {
+        transfer.advance(moved);
+        self.ledger.check_pace(self.server(), transfer)
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.is_broken.get()
+    }
+
+    /// Ends all talk with the client. Requests that are running go on.
+    pub(super) fn break_off(&self, cause: &io::Error) {
+        if !self.is_broken.replace(true) {
+            self.stream.shut_down(Shutdown::Both);
+            report(self.server(), &self.client, cause);
+        }
+    }
+}

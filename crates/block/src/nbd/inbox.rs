@@ -1,0 +1,159 @@
+//! Buffered reading of requests, which also knows what had arrived when the server began to stop.
+
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use rmi_io::IoBuf;
+
+use super::connection::Connection;
+use super::ledger::{GLANCE, Transfer};
+use super::wire::Request;
+
+const CAPACITY: usize = 128 << 10;
+
+pub(super) struct Inbox<'a> {
+    connection: &'a Connection,
+    buffer: IoBuf,
+    unread: Range<usize>,
+    /// All bytes that have been taken from the socket.
+    received: u64,
+    /// Once the server is stopping, all bytes that had arrived by then.
+    cutoff: Option<u64>,
+}
+
+impl<'a> Inbox<'a> {
+    pub(super) fn new(connection: &'a Connection) -> io::Result<Self> {
+        let buffer = IoBuf::try_unzeroed(CAPACITY)?;
+        Ok(Self {
+            connection,
+            buffer,
+            unread: 0..0,
+            received: 0,
+            cutoff: None,
+        })
+    }
+
+    /// Whether the next byte came after the server had begun to stop.
+    pub(super) fn is_late(&self) -> bool {
+        let consumed = self.received - self.unread.len() as u64;
+        self.cutoff.is_some_and(|cutoff| consumed >= cutoff)
+    }
+
+    /// The next header, and whether it is late. `None` if the client has closed its end, or if the
+    /// server is stopping and has nothing left to do for it.
+    pub(super) fn header(&mut self) -> io::Result<Option<([u8; Request::SIZE], bool)>> {
+        let mut transfer = Transfer::default();
+        loop {
+            if self.is_late() && !self.connection.outbox.expects_more() {
+                return Ok(None);
+            }
+            if let Some(&header) = self.buffer[self.unread.clone()].first_chunk() {
+                let is_late = self.is_late();
+                self.unread.start += header.len();
+                return Ok(Some((header, is_late)));
+            }
+            if !self.unread.is_empty() {
+                self.connection.check_pace(&mut transfer, 0)?;
+            }
+            match self.refill(None) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::UnexpectedEof && self.unread.is_empty() =>
+                {
+                    return Ok(None);
+                }
+                outcome => outcome?,
+            };
+        }
+    }
+
+    pub(super) fn read_payload(&mut self, mut into: &mut [u8]) -> io::Result<()> {
+        let mut transfer = Transfer::default();
+        loop {
+            let taken = self.take(into.len());
+            let (front, rest) = into.split_at_mut(taken.len());
+            front.copy_from_slice(&self.buffer[taken]);
+            into = rest;
+            // A long payload goes straight to its place.
+            let moved = match into.len() {
+                0 => return Ok(()),
+                len if len < CAPACITY / 4 => self.refill(Some(GLANCE))?,
+                _ => {
+                    let moved = self.receive(into, Some(GLANCE))?;
+                    into = &mut into[moved..];
+                    moved
+                }
+            };
+            if into.len() > self.unread.len() {
+                self.connection.check_pace(&mut transfer, moved)?;
+            }
+        }
+    }
+
+    /// Drops a payload. Says false if the client stalls meanwhile.
+    pub(super) fn skip_payload(&mut self, mut len: usize) -> io::Result<bool> {
+        let mut transfer = Transfer::default();
+        loop {
+            len -= self.take(len).len();
+            if len == 0 || transfer.lag() > self.connection.server().limits.stall {
+                return Ok(len == 0);
+            }
+            transfer.advance(self.refill(Some(GLANCE))?);
+        }
+    }
+
+    /// Drops what comes until the client closes its end or falls silent, for at most a second.
+    pub(super) fn drain(&mut self) {
+        self.cutoff = Some(0);
+        let mut transfer = Transfer::default();
+        while transfer.lag() < Duration::from_secs(1) {
+            transfer.advance(0);
+            self.unread = 0..0;
+            if !matches!(self.refill(Some(GLANCE)), Ok(1..)) {
+                break;
+            }
+        }
+    }
+
+    fn take(&mut self, most: usize) -> Range<usize> {
+        let start = self.unread.start;
+        self.unread.start += most.min(self.unread.len());
+        start..self.unread.start
+    }
+
+    fn refill(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        buffer.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        let moved = self.receive(&mut buffer[self.unread.end..], timeout);
+        self.buffer = buffer;
+        moved.inspect(|moved| self.unread.end += moved)
+    }
+
+    /// Reads once. A timeout, and the start of the server's stop, give 0.
+    fn receive(&mut self, into: &mut [u8], timeout: Option<Duration>) -> io::Result<usize> {
+        let Connection { stream, abort, .. } = self.connection;
+        let outcome = match self.cutoff {
+            None => stream.read(into, timeout),
+            Some(_) => abort.run(|| stream.read(into, Some(GLANCE))),
+        };
+        match outcome {
+            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(moved) => {
+                self.received += moved as u64;
+                Ok(moved)
+            }
+            // The kernel's own timeout, of a dead peer, has a number.
+            Err(error)
+                if error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none() =>
+            {
+                Ok(0)
+            }
+            Err(error) if rmi_io::is_cancellation(&error) && self.cutoff.is_none() => {
+                self.cutoff = Some(self.received + rustix::io::ioctl_fionread(stream)?);
+                Ok(0)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! A Network Block Device server for any [`BlockDevice`](crate::block::BlockDevice).
+//!
+//! Each request runs on a thread of its own, so a device is plain blocking code. There is no TLS
+//! and no authentication: whoever can connect can use every export.
+//!
+//! ```
+//! # use rmi_runtime as rmi;
+//! # use rmi_block::{block, nbd};
+//! use block::MemoryDevice;
+//! use std::time::Duration;
+//!
+//! rmi::Runtime::new()?.block_on(|| {
+//!     let server = nbd::Server::builder()
+//!         .export("", MemoryDevice::new(64 << 20, 512)?)
+//!         .start(nbd::Listener::bind("127.0.0.1:0")?)?;
+//!     println!("try: qemu-img info {}", server.uri(""));
+//!     server.shutdown(Duration::from_secs(10))
+//! })
+//! # .map_err(|error: std::io::Error| error)
+//! ```
+
+// A connection's threads share a reactor, and so need no locks:
+//
+//   `accept` -> `handshake` -> `connection`: reads requests through `inbox`, admitted by `ledger`
+//                                 |-> `request`: one thread each, which calls the device
+//                                 '-> `outbox`: one thread, which sends the replies in batches
+
+mod accept;
+mod address;
+mod builder;
+mod connection;
+mod handshake;
+mod inbox;
+mod ledger;
+mod listener;
+mod outbox;
+mod request;
+mod server;
+mod shared;
+pub(crate) mod wire;
+
+pub use address::Address;
+pub use builder::ServerBuilder;
+pub use listener::Listener;
+pub use server::Server;

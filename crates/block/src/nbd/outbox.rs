@@ -1,0 +1,132 @@
+//! Replies on their way to the client.
+//!
+//! One thread sends them all. So a client that does not read holds no request's stack, and the
+//! replies of one turn share a system call.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use rmi_io::IoBuf;
+use rmi_runtime::raw::{Monitor, Wait};
+
+use super::connection::Connection;
+use super::ledger::{Charge, GLANCE, Transfer};
+
+/// A batch holds its memory until all of it has gone, so it ends with the reply that passes this.
+const BATCH_BYTES: usize = 256 << 10;
+const BATCH_REPLIES: usize = 64;
+
+pub(super) struct Reply {
+    pub(super) header: [u8; 16],
+    pub(super) data: IoBuf,
+    pub(super) charge: Charge,
+}
+
+pub(super) struct Outbox {
+    replies: RefCell<VecDeque<Reply>>,
+    /// Requests that are running.
+    promised: Cell<usize>,
+    is_closed: Cell<bool>,
+    changed: Monitor<()>,
+}
+
+impl Outbox {
+    pub(super) fn new() -> Self {
+        Self {
+            replies: RefCell::default(),
+            promised: Cell::new(0),
+            is_closed: Cell::new(false),
+            changed: Monitor::new(()),
+        }
+    }
+
+    pub(super) fn push(&self, reply: Reply) {
+        self.replies.borrow_mut().push_back(reply);
+        self.changed.lock().wake_all(0);
+    }
+
+    /// Announces a reply that [`fulfil`](Self::fulfil) will bring.
+    pub(super) fn promise(&self) {
+        self.promised.update(|promised| promised + 1);
+    }
+
+    pub(super) fn fulfil(&self, reply: Reply) {
+        self.promised.update(|promised| promised - 1);
+        self.push(reply);
+    }
+
+    pub(super) fn expects_more(&self) -> bool {
+        self.promised.get() > 0
+    }
+
+    /// Only the promised replies are still to come.
+    pub(super) fn close(&self) {
+        self.is_closed.set(true);
+        self.changed.lock().wake_all(0);
+    }
+
+    /// Parks until there are replies, and moves some to `batch`. Says false at the end.
+    fn take_batch(&self, batch: &mut Vec<Reply>) -> bool {
+        while self.replies.borrow().is_empty() {
+            if self.is_closed.get() && !self.expects_more() {
+                return false;
+            }
+            self.changed
+                .lock()
+                .wait(0, 0, &Wait::new(&"an NBD reply to send"));
+        }
+        let (mut replies, mut bytes) = (self.replies.borrow_mut(), 0);
+        while bytes < BATCH_BYTES
+            && batch.len() < BATCH_REPLIES
+            && let Some(reply) = replies.pop_front()
+        {
+            bytes += reply.data.len();
+            batch.push(reply);
+        }
+        true
+    }
+}
+
+/// Sends replies until the outbox is closed and empty. After a failure it only releases them.
+pub(super) fn send_replies(connection: &Connection) {
+    let mut batch = Vec::with_capacity(BATCH_REPLIES);
+    while connection.outbox.take_batch(&mut batch) {
+        if !connection.is_broken()
+            && let Err(error) = send(connection, &batch)
+        {
+            connection.break_off(&error);
+        }
+        for Reply { data, charge, .. } in batch.drain(..) {
+            drop(data);
+            connection.ledger.release(connection.server(), charge);
+        }
+    }
+}
+
+fn send(connection: &Connection, batch: &[Reply]) -> io::Result<()> {
+    let (mut slices, mut count) = ([IoSlice::new(&[]); 2 * BATCH_REPLIES], 0);
+    let parts = batch
+        .iter()
+        .flat_map(|reply| [&reply.header[..], &reply.data]);
+    for part in parts.filter(|part| !part.is_empty()) {
+        slices[count] = IoSlice::new(part);
+        count += 1;
+    }
+    let (mut left, mut transfer) = (&mut slices[..count], Transfer::default());
+    loop {
+        let moved = match connection.stream.write(left, GLANCE) {
+            Err(error)
+                if error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none() =>
+            {
+                0
+            }
+            outcome => outcome?,
+        };
+        IoSlice::advance_slices(&mut left, moved);
+        if left.is_empty() {
+            return Ok(());
+        }
+        connection.check_pace(&mut transfer, moved)?;
+    }
+}

@@ -1,0 +1,10 @@
+//! I/O buffers.
+
+mod owned;
+mod pool;
+pub(crate) mod registry;
+pub(crate) mod scatter;
+mod span;
+
+pub use owned::IoBuf;
+pub use scatter::{Bufs, BufsMut};

@@ -1,0 +1,93 @@
+//! `Read`, `Write` and `Seek` for files.
+//!
+//! The cursor is the kernel's, so it survives `into_std`. io_uring does not move it reliably for
+//! direct or concurrent calls, so each call here reads it, names its offset, and then moves it.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
+
+use rmi_sync::MutexGuard;
+use rustix::fs::OFlags;
+
+use super::File;
+
+/// One call's use of the cursor. A pipe or a terminal has none, and its calls need not take turns.
+struct Turn<'a> {
+    file: &'a File,
+    offset: Option<u64>,
+    _lock: Option<MutexGuard<'a, ()>>,
+}
+
+impl<'a> Turn<'a> {
+    #[track_caller]
+    fn take(file: &'a File) -> io::Result<Self> {
+        let lock = file.shared.cursor.lock();
+        let (offset, _lock) = match (&file.std).stream_position() {
+            Ok(offset) => (Some(offset), Some(lock)),
+            Err(error) if error.kind() == io::ErrorKind::NotSeekable => (None, None),
+            Err(error) => return Err(error),
+        };
+        Ok(Self {
+            file,
+            offset,
+            _lock,
+        })
+    }
+
+    fn end(self, moved: usize, has_appended: bool) -> io::Result<usize> {
+        if let Some(offset) = self.offset {
+            (&self.file.std).seek(match has_appended {
+                true => SeekFrom::End(0),
+                false => SeekFrom::Start(offset + moved as u64),
+            })?;
+        }
+        Ok(moved)
+    }
+}
+
+macro_rules! implement {
+    ($file:ty) => {
+        impl Read for $file {
+            #[track_caller]
+            fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+                self.read_vectored(&mut [IoSliceMut::new(buf)])
+            }
+
+            #[track_caller]
+            fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+                let turn = Turn::take(self)?;
+                let moved = self.read_some(bufs, turn.offset)?;
+                turn.end(moved, false)
+            }
+        }
+
+        impl Write for $file {
+            #[track_caller]
+            fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+                self.write_vectored(&[IoSlice::new(buf)])
+            }
+
+            #[track_caller]
+            fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
+                let appends = rustix::fs::fcntl_getfl(&self.std)?.contains(OFlags::APPEND);
+                let turn = Turn::take(self)?;
+                let moved = self.write_some(bufs, turn.offset)?;
+                turn.end(moved, appends)
+            }
+
+            fn flush(&mut self) -> io::Result<()> {
+                Ok(())
+            }
+        }
+
+        impl Seek for $file {
+            #[track_caller]
+            fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+                let _turn = self.shared.cursor.lock();
+                (&self.std).seek(to)
+            }
+        }
+    };
+}
+
+implement!(File);
+implement!(&File);

@@ -1,0 +1,106 @@
+//! One call on a file, and the choice of who makes it.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use rmi_runtime::raw::{Wait, assert_may_park, is_os_thread};
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
+
+use super::helpers;
+use super::ring::Ring;
+use crate::patience::check_cancellation;
+
+/// The most segments in one call.
+pub(super) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
+
+/// An offset of `None` is for a pipe or a terminal, which has no positions.
+pub(super) enum Operation<'a, 'b> {
+    Read(&'a mut [IoSliceMut<'b>], Option<u64>),
+    Write(&'a [IoSlice<'b>], Option<u64>),
+    SyncAll,
+    SyncData,
+    Allocate {
+        mode: FallocateFlags,
+        offset: u64,
+        len: u64,
+    },
+}
+
+impl Operation<'_, '_> {
+    pub(super) fn is_cancellable(&self) -> bool {
+        matches!(self, Self::Read(..) | Self::Write(_, None))
+    }
+
+    #[inline]
+    #[track_caller]
+    fn wait(&self) -> Wait {
+        Wait::new(match self {
+            Self::Read(..) => &"File::read",
+            Self::Write(..) => &"File::write",
+            Self::SyncAll | Self::SyncData => &"File::sync",
+            Self::Allocate { .. } => &"File::allocate",
+        })
+    }
+
+    /// Parks until the call has been made, and returns the number of bytes that it moved.
+    #[inline]
+    #[track_caller]
+    pub(super) fn run(
+        mut self,
+        fd: BorrowedFd<'_>,
+        deadline: Option<Instant>,
+    ) -> io::Result<usize> {
+        let wait = self.wait().until(deadline);
+        assert_may_park(&wait);
+        if let Self::Read(..) = self {
+            check_cancellation()?;
+        }
+        // io_uring would take the largest for "the current position".
+        if let Self::Read(_, Some(offset)) | Self::Write(_, Some(offset)) = self
+            && i64::try_from(offset).is_err()
+        {
+            return Err(Errno::INVAL.into());
+        }
+        loop {
+            let outcome = if is_os_thread() {
+                helpers::call(fd, &mut self, deadline)
+            } else if let Some(ring) = Ring::if_allowed() {
+                ring.call(fd, &mut self, &wait)
+            } else {
+                helpers::call_from_reactor(fd, &mut self, deadline)
+            };
+            match outcome {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(self.explain(fd, error)),
+                moved => return moved,
+            }
+        }
+    }
+
+    #[cold]
+    fn explain(&self, fd: BorrowedFd<'_>, error: io::Error) -> io::Error {
+        let (first, len, offset): (Option<&[u8]>, usize, _) = match self {
+            Self::Read(slices, Some(offset)) => {
+                let len = slices.iter().map(|slice| slice.len()).sum();
+                (slices.first().map(|slice| &**slice), len, offset)
+            }
+            Self::Write(slices, Some(offset)) => {
+                let len = slices.iter().map(|slice| slice.len()).sum();
+                (slices.first().map(|slice| &**slice), len, offset)
+            }
+            _ => return error,
+        };
+        let is_direct = || rustix::fs::fcntl_getfl(fd).is_ok_and(|of| of.contains(OFlags::DIRECT));
+        if error.raw_os_error() != Some(libc::EINVAL) || !is_direct() {
+            return error;
+        }
+        let address = first.unwrap_or_default().as_ptr();
+        let message = format!(
+            "direct I/O of {len} bytes at offset {offset}, with a buffer at {address:p}, was \
+             refused; align all three to the disk's block size, for example with an IoBuf"
+        );
+        io::Error::new(io::ErrorKind::InvalidInput, message)
+    }
+}

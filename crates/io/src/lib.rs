@@ -1,0 +1,31 @@
+//! The sockets, files, signals and I/O buffers of `rmi`. Programs use it through the `rmi` crate.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `buf` | scatter lists, pooled buffers, and the registry of their memory |
+//! | `driver` | state that each reactor makes on first use, and polls |
+//! | `patience` | timeouts and cancellation |
+//! | `readiness` | parking until a descriptor is ready, with epoll |
+//! | `net`, `signal` | built on `readiness` |
+//! | `fs` | files, on io_uring or on helper threads |
+//!
+//! Comments cite the invariants by their numbers in `docs/architecture.md`.
+
+mod buf;
+mod driver;
+pub mod fs;
+pub mod net;
+mod patience;
+mod readiness;
+pub mod signal;
+
+pub use buf::{Bufs, BufsMut, IoBuf};
+pub use patience::is_cancellation;
+
+/// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::buf::registry::{Domain, Region, Registrar};
+    pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
+    pub use crate::fs::helpers::off_reactor;
+}

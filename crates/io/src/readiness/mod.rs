@@ -1,0 +1,127 @@
+//! Blocking calls on non-blocking descriptors: try, park until ready, and try again.
+
+mod epoll;
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use epoll::Epoll;
+use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, is_os_thread, spend};
+
+use crate::driver::Driver;
+use crate::patience::{Direction, Timeouts, block_until_ready, check_cancellation, check_deadline};
+
+/// What the clones of a socket share, as std's do.
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub(crate) timeouts: Timeouts,
+    /// Calls fail with `WouldBlock` where they would park.
+    pub(crate) never_parks: AtomicBool,
+}
+
+/// A non-blocking descriptor. It belongs to no reactor: each one that waits for it watches it.
+pub(crate) struct Source<T> {
+    pub(crate) io: T,
+    pub(crate) settings: Arc<Settings>,
+    /// Never reused, unlike the descriptor's number.
+    id: u64,
+}
+
+impl<T: AsFd> Source<T> {
+    /// Makes `io` non-blocking.
+    pub(crate) fn new(io: T) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&io, true)?;
+        Ok(Self::sharing(io, Arc::default()))
+    }
+
+    /// For a duplicate of this source's descriptor.
+    pub(crate) fn clone_with(&self, duplicate: T) -> Self {
+        Self::sharing(duplicate, Arc::clone(&self.settings))
+    }
+
+    fn sharing(io: T, settings: Arc<Settings>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Self { io, settings, id }
+    }
+
+    /// Repeats `attempt` until it does not say `WouldBlock`, within the read timeout. A cancelled
+    /// thread fails at once, so that a peer that keeps sending cannot keep it going.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn read<R>(
+        &self,
+        reason: &'static &'static str,
+        attempt: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        self.read_within(self.settings.timeouts.get(Direction::Read), reason, attempt)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn read_within<R>(
+        &self,
+        timeout: Option<Duration>,
+        reason: &'static &'static str,
+        attempt: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        check_cancellation()?;
+        self.repeat(Direction::Read, timeout, Wait::new(reason), attempt)
+    }
+
+    /// Like [`read`](Self::read). A cancelled thread fails only where it would park, so that it can
+    /// still say goodbye.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn write<R>(
+        &self,
+        reason: &'static &'static str,
+        attempt: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        let timeout = self.settings.timeouts.get(Direction::Write);
+        self.repeat(Direction::Write, timeout, Wait::new(reason), attempt)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn repeat<R>(
+        &self,
+        direction: Direction,
+        timeout: Option<Duration>,
+        wait: Wait,
+        mut attempt: impl FnMut(&T) -> io::Result<R>,
+    ) -> io::Result<R> {
+        /// A system call takes about as long as this many operations on a queue (invariant 8).
+        const COST: u32 = 8;
+        let never_parks = self.settings.never_parks.load(Relaxed);
+        if !never_parks {
+            spend(COST);
+        }
+        let mut deadline: Option<Option<Instant>> = None;
+        loop {
+            match attempt(&self.io) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && !never_parks => {
+                    let deadline = *deadline.get_or_insert_with(|| deadline_after(timeout?));
+                    self.wait(direction, &wait.until(deadline))?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Parks until another attempt is worth making, which includes one after the deadline.
+    fn wait(&self, direction: Direction, wait: &Wait) -> io::Result<()> {
+        check_cancellation()?;
+        check_deadline(wait.deadline())?;
+        if is_os_thread() {
+            return block_until_ready(self.io.as_fd(), direction, wait.deadline());
+        }
+        assert_may_park(wait);
+        Epoll::get()?.wait(self.io.as_fd().as_raw_fd(), self.id, direction, wait)
+    }
+}
