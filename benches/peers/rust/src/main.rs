@@ -1,15 +1,16 @@
 //! The same work on rmi, tokio and may, for `scripts/compare`. It uses every allowed CPU.
 //!
-//! `rmi-peers RUNTIME WORK [LIMIT FILTERS CAPACITY]` prints one JSON object: `value`, which is
+//! `rmi-peers RUNTIME WORK [ARGUMENTS]` prints one JSON object: `value`, which is
 //! mostly nanoseconds for one operation, or `seconds` and `primes` for the sieve.
 
+mod file_reads;
 mod footprint;
 mod on_may;
 mod on_rmi;
 mod on_tokio;
 
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 // `benches/peers/go/main.go` has the same numbers.
 const YIELDS: u64 = 2_000_000;
@@ -62,6 +63,17 @@ fn run(arguments: &[&str]) -> Option<String> {
         ["rmi", "uneven"] => on_rmi::uneven_tasks(),
         ["rmi", "parked"] => footprint::bytes_per_parked_thread(),
         ["rmi", "idle"] => footprint::idle_percent_of_a_core(),
+        [
+            "rmi",
+            "read",
+            path,
+            mode @ ("cached" | "direct"),
+            depth,
+            seconds,
+        ] => {
+            let time = Duration::from_secs(seconds.parse().ok()?);
+            file_reads::nanos_each(path, *mode == "direct", depth.parse().ok()?, time)
+        }
         ["tokio", "yield"] => on_tokio::yields(),
         ["tokio", "ping-pong"] => on_tokio::ping_pong(),
         ["tokio", "spawn"] => on_tokio::spawn_and_join(),
@@ -77,7 +89,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     let Some(result) = run(&arguments) else {
-        eprintln!("usage: rmi-peers RUNTIME WORK [LIMIT FILTERS CAPACITY]; see scripts/compare");
+        eprintln!("usage: rmi-peers RUNTIME WORK [ARGUMENTS]; see scripts/compare");
         return ExitCode::from(2);
     };
     println!("{result}");
