@@ -30,6 +30,7 @@
 //! the kernel may be using the caller's buffer. A call that completes keeps its result. So a read
 //! from a pipe ends promptly, but one that has reached a disk ends only when the disk answers.
 
+mod courtesy;
 mod cursor;
 mod file;
 pub(crate) mod helpers;

@@ -16,6 +16,7 @@ use rmi_runtime::raw::{
 };
 use rmi_runtime::{CancelToken, Error, Handle};
 
+use super::courtesy::Courtesy;
 use super::operation::Operation;
 use crate::driver::Driver;
 
@@ -43,6 +44,7 @@ pub(super) struct Ring {
     uring: RefCell<IoUring>,
     /// Entries that have been queued, and whose completions have not been taken.
     in_flight: Cell<usize>,
+    courtesy: Courtesy,
     has_warned: Cell<bool>,
 }
 
@@ -78,10 +80,11 @@ impl Ring {
             is_over: LocalEvent::default(),
             is_over_in_time: (token.is_some() || wait.deadline().is_some()).then(|| Latch::new(())),
         };
+        let may_need_worker = !matches!(operation, Operation::Read(..));
         let address = ptr::from_ref(&completion).expose_provenance() as u64;
         let entry = entry_for(fd, operation).user_data(address);
         let mut is_aborted = false;
-        abort_on_unwind(|| {
+        let call = || {
             // SAFETY: the entry refers to `fd`, the operation's memory and the completion. This
             // call neither returns nor unwinds before the completion has been taken (invariant 6),
             // and a parked thread's stack stays in place (invariant 5).
@@ -94,7 +97,8 @@ impl Ring {
                 unsafe { self.queue(&abort.user_data(UNWATCHED)) };
             }
             completion.is_over.wait(wait, || ());
-        });
+        };
+        abort_on_unwind(|| self.courtesy.during(may_need_worker, call));
         match completion.result.get().expect("the completion has come") {
             moved @ 0.. => Ok(moved as usize),
             error if is_aborted && matches!(-error, libc::ECANCELED | libc::EINTR) => {
@@ -246,6 +250,7 @@ impl Driver for Ring {
         Ok(Self {
             uring: RefCell::new(uring),
             in_flight: Cell::new(0),
+            courtesy: Courtesy::default(),
             has_warned: Cell::new(false),
         })
     }
@@ -276,6 +281,7 @@ impl Driver for Ring {
         if has_worked {
             Activity::Busy
         } else {
+            self.courtesy.offer_core();
             Activity::Idle
         }
     }
