@@ -10,6 +10,20 @@ use rmi::{Builder, Handle, PerReactor};
 use crate::support::*;
 
 #[test]
+fn a_scoped_blocking_call_borrows_and_is_waited_for() {
+    run(1, || {
+        let mut place = Some(0);
+        rmi::scope(|s| {
+            s.spawn_blocking(|| {
+                std::thread::sleep(SHORT);
+                place = rmi::current_reactor();
+            });
+        });
+        assert_eq!(place, None);
+    });
+}
+
+#[test]
 fn a_panic_reaches_the_joiner_and_spares_the_reactor() {
     run(1, || {
         let failure = rmi::spawn(|| panic!("bad block")).join().unwrap_err();

@@ -55,7 +55,6 @@ pub mod raw {
         may_park, spend, wait_any,
     };
     pub use crate::reactor::has_other_work;
-    pub use crate::runtime::helper_cpus;
     pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;
     pub use crate::sys::prefetch::prefetch;

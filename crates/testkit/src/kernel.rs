@@ -61,6 +61,34 @@ pub fn without(call: libc::c_long) {
     ]);
 }
 
+/// Runs `f` on an OS thread for which `calls` fail, as they do for all that it starts. The caller
+/// is left as it was.
+pub fn confined<T: Send>(calls: &[libc::c_long], f: impl FnOnce() -> T + Send) -> T {
+    let name = std::thread::current().name().unwrap_or("?").to_owned();
+    let outcome = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new()
+            .name(name)
+            .spawn_scoped(scope, || {
+                calls.iter().copied().for_each(without);
+                f()
+            });
+        thread.unwrap().join()
+    });
+    outcome.unwrap_or_else(|payload| std::panic::resume_unwind(payload))
+}
+
+/// The pages of a file that are not yet on its disk. It needs Linux 6.5.
+pub fn unsynced_pages(file: &std::fs::File) -> u64 {
+    const SYS_CACHESTAT: libc::c_long = 451;
+    let (whole_file, mut pages) = ([0u64; 2], [0u64; 5]);
+    let fd = std::os::fd::AsRawFd::as_raw_fd(file);
+    // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
+    let status = unsafe { libc::syscall(SYS_CACHESTAT, fd, &whole_file, &mut pages, 0) };
+    assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
+    let [_cached, dirty, being_written, ..] = pages;
+    dirty + being_written
+}
+
 /// Runs `f` and exits with its status. Any system call meanwhile kills the process, except for
 /// reading the clock, which is one only on machines without a usable cycle counter.
 pub fn exit_after_no_system_calls(f: impl FnOnce() -> i32) -> ! {

@@ -1,6 +1,7 @@
-//! Time limits and child processes for the tests of `rmi`.
+//! Time limits, child processes and an NBD client for the tests of `rmi`.
 
 pub mod kernel;
+pub mod nbd;
 
 use std::io::Write;
 use std::process::{Command, Output};
@@ -31,6 +32,13 @@ pub fn time_limit_of(limit: Duration) -> TimeLimit {
     TimeLimit(alive)
 }
 
+/// Blocks until `condition` holds, for what no event tells of. The test's limit ends the wait.
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    while !condition() {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
 fn test_name() -> String {
     thread::current().name().unwrap_or("?").to_owned()
 }
@@ -45,7 +53,7 @@ pub fn in_child_process(body: impl FnOnce()) -> Output {
         std::process::exit(0);
     }
     Command::new(env::current_exe().expect("the test binary has a path"))
-        .args([&test_name(), "--exact", "--nocapture"])
+        .args([&test_name(), "--exact", "--nocapture", "--include-ignored"])
         .env(MARK, "1")
         .env("RUST_BACKTRACE", "full")
         .output()

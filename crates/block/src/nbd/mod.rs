@@ -9,6 +9,7 @@
 //! use block::MemoryDevice;
 //! use std::time::Duration;
 //!
+//! # fn main() -> std::io::Result<()> {
 //! rmi::Runtime::new()?.block_on(|| {
 //!     let server = nbd::Server::builder()
 //!         .export("", MemoryDevice::new(64 << 20, 512)?)
@@ -16,7 +17,7 @@
 //!     println!("try: qemu-img info {}", server.uri(""));
 //!     server.shutdown(Duration::from_secs(10))
 //! })
-//! # .map_err(|error: std::io::Error| error)
+//! # }
 //! ```
 
 // A connection's threads share a reactor, and so need no locks:

@@ -1,9 +1,9 @@
 //! Letting a kernel worker have the reactor's core.
 //!
-//! io_uring hands most buffered writes and all syncs to worker threads. On a machine with few cores
-//! a worker often lands on the reactor's, and would wait there while the reactor polls for its
-//! result. So an idle reactor yields. If something else then keeps the core for long, sleeping
-//! would have been better, and the reactor stops yielding for a while.
+//! io_uring hands most buffered writes and all syncs to worker threads. Recent kernels keep those
+//! on the reactor's CPU, even after `IORING_REGISTER_IOWQ_AFF`, where they would wait while the
+//! reactor polls for their results. So an idle reactor yields. If something else then keeps the
+//! core for long, sleeping would have been better, and the reactor stops yielding for a while.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};

@@ -8,6 +8,7 @@
 //! # use rmi_runtime as rmi;
 //! # use rmi_io::fs;
 //! # let path = std::env::temp_dir().join(format!("rmi-doc-{}", std::process::id()));
+//! # fn main() -> std::io::Result<()> {
 //! rmi::Runtime::new()?.block_on(|| {
 //!     let file = fs::File::create_new(&path)?;
 //!     file.write_all_at(b"superblock", 4096)?;
@@ -18,7 +19,7 @@
 //! #   std::fs::remove_file(&path)?;
 //!     Ok(())
 //! })
-//! # .map_err(|error: std::io::Error| error)
+//! # }
 //! ```
 //!
 //! # Timeouts and cancellation

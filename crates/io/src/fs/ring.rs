@@ -4,17 +4,19 @@
 use std::cell::{Cell, RefCell};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::rc::{Rc, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::LocalKey;
 use std::time::Duration;
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
 use rmi_runtime::poller::{Activity, Rest};
 use rmi_runtime::raw::{
-    Latch, Latched, LocalEvent, Wait, abort_on_unwind, helper_cpus, wait_any, watched_token,
+    Latch, Latched, LocalEvent, Wait, abort_on_unwind, wait_any, watched_token,
 };
-use rmi_runtime::{CancelToken, Error, Handle};
+use rmi_runtime::{CancelToken, Error};
 
 use super::courtesy::Courtesy;
 use super::operation::Operation;
@@ -57,9 +59,12 @@ impl Ring {
     /// The ring of the caller's reactor, unless the kernel refuses one.
     #[inline]
     pub(super) fn if_allowed() -> Option<Rc<Self>> {
+        static HAS_TOLD: AtomicBool = AtomicBool::new(false);
         let give_up = |error: &io::Error| {
             if !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
-                tracing::info!("io_uring is not available ({error}), so files use helper threads");
+                if !HAS_TOLD.swap(true, Relaxed) {
+                    tracing::info!("files use helper threads, as io_uring is refused: {error}");
+                }
                 IS_FORBIDDEN.set(true);
             }
         };
@@ -225,30 +230,13 @@ fn working_ring() -> io::Result<IoUring> {
     Ok(uring)
 }
 
-/// Keeps the kernel's workers off the reactor's pin (invariant 9).
-fn unpin_workers(uring: &IoUring) {
-    let runtime = Handle::current();
-    // SAFETY: all-zero is a valid set, and every CPU that is added fits it.
-    let cpus = unsafe {
-        let mut cpus: libc::cpu_set_t = mem::zeroed();
-        let fits = |&&cpu: &&usize| cpu < libc::CPU_SETSIZE as usize;
-        let allowed = helper_cpus(&runtime).iter().filter(fits);
-        allowed.for_each(|&cpu| libc::CPU_SET(cpu, &mut cpus));
-        cpus
-    };
-    // Kernels that lack this call do not pin their workers.
-    let _ = uring.submitter().register_iowq_aff(&cpus);
-}
-
 impl Driver for Ring {
     const NAME: &str = "rmi files";
     const HOME: &LocalKey<RefCell<Weak<Self>>> = &HOME;
 
     fn new() -> io::Result<Self> {
-        let uring = working_ring()?;
-        unpin_workers(&uring);
         Ok(Self {
-            uring: RefCell::new(uring),
+            uring: RefCell::new(working_ring()?),
             in_flight: Cell::new(0),
             courtesy: Courtesy::default(),
             has_warned: Cell::new(false),

@@ -7,8 +7,9 @@
 //! # use rmi_runtime as rmi;
 //! # use rmi_io::net;
 //! use net::{TcpListener, TcpStream};
-//! use std::io::{self, Read, Write};
+//! use std::io::{Read, Write};
 //!
+//! # fn main() -> std::io::Result<()> {
 //! rmi::Runtime::new()?.block_on(|| {
 //!     let listener = TcpListener::bind("127.0.0.1:0")?;
 //!     let mut client = TcpStream::connect(listener.local_addr()?)?;
@@ -18,7 +19,7 @@
 //!     assert_eq!(greeting, "hello");
 //!     Ok(())
 //! })
-//! # .map_err(|error: io::Error| error)
+//! # }
 //! ```
 //!
 //! # Timeouts and cancellation

@@ -139,11 +139,6 @@ impl Handle {
     }
 }
 
-/// The CPUs for OS threads that work for `runtime` and are not its reactors (invariant 9).
-pub fn helper_cpus(runtime: &Handle) -> &[usize] {
-    &runtime.0.allowed_cpus
-}
-
 /// Handles are equal if they refer to the same runtime.
 impl PartialEq for Handle {
     #[inline]

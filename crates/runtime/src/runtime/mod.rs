@@ -12,7 +12,7 @@ mod shutdown;
 use std::time::Duration;
 
 pub use builder::RuntimeBuilder;
-pub use handle::{Handle, helper_cpus};
+pub use handle::Handle;
 pub(crate) use life::Phase;
 pub(crate) use shared::Shared;
 

@@ -1,0 +1,207 @@
+//! The file device.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+
+use rmi::block::{BlockDevice, ErrorKind, FileDevice, WriteOptions, ZeroOptions, conformance};
+use rmi::io::IoBuf;
+use rmi_testkit::kernel::confined;
+
+use crate::support::*;
+
+fn with_path(test: impl FnOnce(&Path) + Send) {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    run(2, || test(&folder.path().join("disk")));
+}
+
+fn conforms(path: &Path) {
+    let options = FileDevice::options().create(10 << 20);
+    for options in [
+        options.clone(),
+        options.clone().block_size(1),
+        options.clone().direct(true),
+        options.read_only(true),
+    ] {
+        conformance::check(&options.open(path).unwrap()).assert_passed();
+    }
+    let reopen = |device| (drop(device), FileDevice::open(path).unwrap()).1;
+    conformance::check_durability(FileDevice::open(path).unwrap(), reopen).assert_passed();
+}
+
+#[test]
+fn it_conforms_cached_direct_and_read_only() {
+    with_path(conforms);
+}
+
+#[test]
+fn it_conforms_without_io_uring_and_fallocate() {
+    confined(&[libc::SYS_io_uring_setup, libc::SYS_fallocate], || {
+        with_path(conforms)
+    });
+}
+
+#[test]
+#[ignore = "needs root and a loop device; scripts/test runs it"]
+fn needs_loop_device_and_conforms_on_it() {
+    with_path(|path| {
+        std::fs::File::create(path)
+            .unwrap()
+            .set_len(10 << 20)
+            .unwrap();
+        let losetup = Command::new("losetup")
+            .args(["-f", "--show", "-b", "4096"])
+            .arg(path)
+            .output();
+        let raw = String::from_utf8(losetup.unwrap().stdout)
+            .unwrap()
+            .trim()
+            .to_owned();
+        assert!(raw.starts_with("/dev/loop"));
+        let _detach = OnDrop(|| drop(Command::new("losetup").args(["-d", &raw]).status()));
+        let options = FileDevice::options();
+        for (options, block) in [
+            (options.clone().direct(true), 4096),
+            (options.block_size(512), 512),
+        ] {
+            let device = options.open(&raw).unwrap();
+            assert_eq!(
+                (device.info().size, device.info().block_size),
+                (10 << 20, block)
+            );
+            assert_eq!(FileDevice::open(&raw).unwrap_err().kind(), ErrorKind::Busy);
+            conformance::check(&device).assert_passed();
+        }
+    });
+}
+
+#[test]
+fn a_writer_has_the_file_to_itself_under_any_name() {
+    with_path(|path| {
+        let (link, reading) = (
+            path.with_extension("link"),
+            FileDevice::options().read_only(true),
+        );
+        let writer = FileDevice::options().create(4096).open(path).unwrap();
+        std::fs::hard_link(path, &link).unwrap();
+        for error in [
+            FileDevice::open(&link).unwrap_err(),
+            reading.open(path).unwrap_err(),
+        ] {
+            assert_eq!(error.kind(), ErrorKind::Busy);
+            assert_mentions(error, &["disk", "has it open"]);
+        }
+        drop(writer);
+        // A child that another test is starting may hold a copy of the descriptor for a moment.
+        yield_until(|| reading.open(path).is_ok());
+        let _readers = [reading.open(path).unwrap(), reading.open(&link).unwrap()];
+        assert_eq!(FileDevice::open(path).unwrap_err().kind(), ErrorKind::Busy);
+    });
+}
+
+#[test]
+fn no_refusal_changes_a_file_or_leaves_one() {
+    with_path(|path| {
+        let options = FileDevice::options;
+        assert_mentions(
+            FileDevice::open(path).unwrap_err(),
+            &["disk", "No such file"],
+        );
+        assert_mentions(
+            options().create(1000).open(path).unwrap_err(),
+            &["1000", "512-byte"],
+        );
+        assert!(options().create(u64::MAX).open(path).is_err());
+        assert!(!path.exists());
+        std::fs::write(path, "").unwrap();
+        assert_mentions(FileDevice::open(path).unwrap_err(), &["empty"]);
+        std::fs::write(path, [7; 1000]).unwrap();
+        assert_mentions(
+            options().create(512).open(path).unwrap_err(),
+            &["exists with 1000 bytes"],
+        );
+        assert_mentions(FileDevice::open(path).unwrap_err(), &["1000", "512-byte"]);
+        assert_mentions(
+            options().direct(true).block_size(1).open(path).unwrap_err(),
+            &["direct I/O"],
+        );
+        assert_mentions(
+            FileDevice::open(path.parent().unwrap()).unwrap_err(),
+            &["neither"],
+        );
+        assert_eq!(std::fs::read(path).unwrap(), [7; 1000]);
+    });
+}
+
+#[test]
+fn the_id_follows_the_file_and_not_its_name() {
+    with_path(|path| {
+        let id = |path: &Path| {
+            FileDevice::options()
+                .read_only(true)
+                .open(path)
+                .unwrap()
+                .info()
+                .id
+        };
+        let (moved, copy) = (path.with_extension("moved"), path.with_extension("copy"));
+        std::fs::write(path, [0; 512]).unwrap();
+        let first = id(path);
+        std::fs::rename(path, &moved)
+            .and(std::fs::copy(&moved, &copy))
+            .unwrap();
+        assert_eq!(id(&moved), first);
+        assert_ne!(id(&copy), first);
+    });
+}
+
+#[test]
+fn only_unaligned_memory_is_bounced() {
+    with_path(|path| {
+        let device = FileDevice::options()
+            .create(1 << 20)
+            .direct(true)
+            .open(path)
+            .unwrap();
+        let mut buffer = IoBuf::new(8192);
+        device.write(0, buffer.bufs(), WriteOptions::new()).unwrap();
+        device.read(0, buffer.bufs_mut()).unwrap();
+        assert_eq!(device.bounces(), 0);
+        device.read(0, (&mut buffer[1..4097]).into()).unwrap();
+        assert_eq!(device.bounces(), 1);
+    });
+}
+
+#[test]
+fn space_is_freed_only_where_that_is_allowed() {
+    with_path(|path| {
+        let device = FileDevice::options().create(4 << 20).open(path).unwrap();
+        let mebibytes = || (std::fs::metadata(path).unwrap().blocks() + 1024) / 2048;
+        device
+            .write_zeroes(0, 4 << 20, ZeroOptions::new().with_fua(true))
+            .unwrap();
+        assert_eq!(mebibytes(), 4);
+        device.discard(0, 1 << 20).unwrap();
+        device
+            .write_zeroes(1 << 20, 1 << 20, ZeroOptions::new().with_may_discard(true))
+            .unwrap();
+        assert_eq!(mebibytes(), 2);
+    });
+}
+
+#[test]
+fn after_a_failed_sync_no_flush_claims_success() {
+    let _limit = time_limit();
+    let folder = tempfile::tempdir().unwrap();
+    let device = FileDevice::options()
+        .create(4096)
+        .open(folder.path().join("disk"))
+        .unwrap();
+    device.flush().unwrap();
+    assert!(confined(&[libc::SYS_fdatasync], || device.flush()).is_err());
+    assert_mentions(
+        device.flush().unwrap_err(),
+        &["writes may be lost", "open the file again"],
+    );
+    device.read(0, (&mut [0; 512]).into()).unwrap();
+}
