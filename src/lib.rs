@@ -3,6 +3,8 @@
 //! A [`Runtime`] has one pinned *reactor* for each core. [`spawn`] submits a *task*, which becomes
 //! a *thread* when a reactor gives it a pooled stack. A thread that waits *parks*, and its reactor
 //! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
+//! [`net`] and [`fs`] have sockets and files that park. A [`block::BlockDevice`] is a disk, which
+//! [`nbd`] serves.
 //!
 //! ```
 //! use rmi::sync::{IVar, queue};
@@ -67,6 +69,18 @@ pub mod thread {
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/io.md")]
+struct Io;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/devices.md")]
+struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/nbd.md")]
+struct Nbd;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
