@@ -7,8 +7,8 @@
 //! ```
 //! # use rmi_runtime as rmi;
 //! # use rmi_io::fs;
-//! # let path = std::env::temp_dir().join(format!("rmi-doc-{}", std::process::id()));
 //! # fn main() -> std::io::Result<()> {
+//! # let path = std::env::temp_dir().join(format!("rmi-doc-{}", std::process::id()));
 //! rmi::Runtime::new()?.block_on(|| {
 //!     let file = fs::File::create_new(&path)?;
 //!     file.write_all_at(b"superblock", 4096)?;
