@@ -20,6 +20,7 @@ enum Bug {
     ClaimsToFlush,
     IgnoresFlush,
     IgnoresFua,
+    ForcesOnlyTheStart,
 }
 
 /// It uses the trait's own `write_zeroes`, under a small limit on transfers.
@@ -61,6 +62,8 @@ impl BlockDevice for Planted {
         self.info()
             .with_read_only(false)
             .check_write(offset, from.len())?;
+        let drops_fua =
+            self.0 == Bug::IgnoresFua || self.0 == Bug::ForcesOnlyTheStart && offset > 192 << 10;
         if self.0 == Bug::RacesOnItsPages && from.len() == 512 {
             let (mut page, start) = (vec![0; 4096], offset / 4096 * 4096);
             self.1.read(start, (&mut page).into())?;
@@ -68,11 +71,8 @@ impl BlockDevice for Planted {
             from.copy_to_slice(&mut page[(offset - start) as usize..][..512]);
             return self.1.write(start, (&page).into(), options);
         }
-        self.1.write(
-            offset,
-            from,
-            options.with_fua(options.fua && self.0 != Bug::IgnoresFua),
-        )
+        self.1
+            .write(offset, from, options.with_fua(options.fua && !drops_fua))
     }
 
     fn flush(&self) -> Result<()> {
@@ -87,7 +87,10 @@ impl BlockDevice for Planted {
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
         self.info().check_change(offset, len)?;
         match self.0 {
-            Bug::DiscardsTooMuch => self.write_zeroes(0, offset + len, Default::default()),
+            Bug::DiscardsTooMuch => {
+                let far = (offset + 8 * len).min(self.info().size - len);
+                self.write_zeroes(far, len, Default::default())
+            }
             _ => Ok(()),
         }
     }
@@ -142,6 +145,7 @@ fn a_crash_shows_a_flush_or_a_forced_write_that_does_nothing() {
         for (bug, way) in [
             (Bug::IgnoresFlush, "after"),
             (Bug::IgnoresFua, "WriteWithFua"),
+            (Bug::ForcesOnlyTheStart, "WriteWithFua"),
         ] {
             assert_mentions(
                 conformance::check_durability(planted(bug), power_cycle),

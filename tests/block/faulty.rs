@@ -207,3 +207,28 @@ fn the_cache_is_bounded() {
     (0..16_384).for_each(|_| write(&disk, 1, 1, 2).unwrap());
     assert_eq!(marks(disk.get_ref(), 2), [1, 0]);
 }
+
+#[test]
+fn a_request_in_flight_fails_even_if_the_power_is_back_before_it_ends() {
+    run(1, || {
+        let disk = disk(0);
+        disk.inject(Fault::delay(50 * SHORT).times(3));
+        rmi::scope(|s| {
+            let requests = [
+                s.spawn(|| disk.flush()),
+                s.spawn(|| write(&disk, 0, 1, 1)),
+                s.spawn(|| read(&disk, 1).map(drop)),
+            ];
+            yield_until(|| disk.strikes() == 3);
+            disk.cut_power().unwrap();
+            disk.restore_power();
+            for request in requests {
+                assert_eq!(
+                    request.join().unwrap().unwrap_err().kind(),
+                    ErrorKind::Offline
+                );
+            }
+        });
+        assert_eq!((disk.strikes(), marks(&disk, 1)), (3, vec![0]));
+    });
+}

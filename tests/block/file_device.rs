@@ -16,7 +16,7 @@ fn with_path(test: impl FnOnce(&Path) + Send) {
 }
 
 fn conforms(path: &Path) {
-    let options = FileDevice::options().create(10 << 20);
+    let options = FileDevice::options().create_if_missing(10 << 20);
     for options in [
         options.clone(),
         options.clone().block_size(1),
@@ -82,7 +82,10 @@ fn a_writer_has_the_file_to_itself_under_any_name() {
             path.with_extension("link"),
             FileDevice::options().read_only(true),
         );
-        let writer = FileDevice::options().create(4096).open(path).unwrap();
+        let writer = FileDevice::options()
+            .create_if_missing(4096)
+            .open(path)
+            .unwrap();
         std::fs::hard_link(path, &link).unwrap();
         for error in [
             FileDevice::open(&link).unwrap_err(),
@@ -108,16 +111,16 @@ fn no_refusal_changes_a_file_or_leaves_one() {
             &["disk", "No such file"],
         );
         assert_mentions(
-            options().create(1000).open(path).unwrap_err(),
+            options().create_if_missing(1000).open(path).unwrap_err(),
             &["1000", "512-byte"],
         );
-        assert!(options().create(u64::MAX).open(path).is_err());
+        assert!(options().create_if_missing(u64::MAX).open(path).is_err());
         assert!(!path.exists());
         std::fs::write(path, "").unwrap();
         assert_mentions(FileDevice::open(path).unwrap_err(), &["empty"]);
         std::fs::write(path, [7; 1000]).unwrap();
         assert_mentions(
-            options().create(512).open(path).unwrap_err(),
+            options().create_if_missing(512).open(path).unwrap_err(),
             &["exists with 1000 bytes"],
         );
         assert_mentions(FileDevice::open(path).unwrap_err(), &["1000", "512-byte"]);
@@ -159,7 +162,7 @@ fn the_id_follows_the_file_and_not_its_name() {
 fn only_unaligned_memory_is_bounced() {
     with_path(|path| {
         let device = FileDevice::options()
-            .create(1 << 20)
+            .create_if_missing(1 << 20)
             .direct(true)
             .open(path)
             .unwrap();
@@ -175,7 +178,10 @@ fn only_unaligned_memory_is_bounced() {
 #[test]
 fn space_is_freed_only_where_that_is_allowed() {
     with_path(|path| {
-        let device = FileDevice::options().create(4 << 20).open(path).unwrap();
+        let device = FileDevice::options()
+            .create_if_missing(4 << 20)
+            .open(path)
+            .unwrap();
         let mebibytes = || (std::fs::metadata(path).unwrap().blocks() + 1024) / 2048;
         device
             .write_zeroes(0, 4 << 20, ZeroOptions::new().with_fua(true))
@@ -194,7 +200,7 @@ fn after_a_failed_sync_no_flush_claims_success() {
     let _limit = time_limit();
     let folder = tempfile::tempdir().unwrap();
     let device = FileDevice::options()
-        .create(4096)
+        .create_if_missing(4096)
         .open(folder.path().join("disk"))
         .unwrap();
     device.flush().unwrap();

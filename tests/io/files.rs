@@ -48,6 +48,8 @@ on_both_engines!(
     direct_io_works_and_explains_its_alignment,
     holes_and_zeroes_keep_the_size,
     errors_are_stds,
+    calls_on_paths_and_locks_are_stds,
+    an_eventfd_is_a_file_without_positions,
     a_read_that_waits_parks_only_its_thread,
     a_timeout_or_a_cancellation_aborts_a_waiting_call,
     a_cancelled_thread_can_still_save_its_data,
@@ -200,6 +202,38 @@ fn errors_are_stds(path: &Path) {
         reader.try_lock_shared(),
         Err(TryLockError::WouldBlock)
     ));
+}
+
+fn calls_on_paths_and_locks_are_stds(folder: &Path) {
+    let (old, new) = (folder.join("old"), folder.join("new"));
+    rmi::fs::create_dir_all(folder)
+        .and(rmi::fs::write(&old, "text"))
+        .unwrap();
+    rmi::fs::rename(&old, &new).unwrap();
+    assert_eq!(rmi::fs::read_to_string(&new).unwrap(), "text");
+    let (holder, waiter) = (File::open(&new).unwrap(), File::open(&new).unwrap());
+    holder.lock().unwrap();
+    let waiting = rmi::spawn_local(move || waiter.lock_shared());
+    let waiting = waiting.join_timeout(SHORT).unwrap_err();
+    holder.unlock().and(waiting.join().unwrap()).unwrap();
+    rmi::fs::remove_file(&new).unwrap();
+    assert_eq!(
+        rmi::fs::metadata(&new).unwrap_err().kind(),
+        ErrorKind::NotFound
+    );
+}
+
+fn an_eventfd_is_a_file_without_positions(_: &Path) {
+    let flags = rustix::event::EventfdFlags::CLOEXEC;
+    let (mut counter, mut count) = (
+        File::from(rustix::event::eventfd(1, flags).unwrap()),
+        [0; 8],
+    );
+    counter
+        .write_all(&2u64.to_ne_bytes())
+        .and(counter.read_exact(&mut count))
+        .unwrap();
+    assert_eq!(u64::from_ne_bytes(count), 3);
 }
 
 fn pipe() -> (File, File) {

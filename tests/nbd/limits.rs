@@ -141,3 +141,25 @@ fn the_smallest_pool_serves_a_deep_queue() {
     client.send(&request(FLUSH, 1, 0, 0).repeat(500));
     (0..500).for_each(|_| assert_eq!(client.reply(), (1, 0)));
 }
+
+#[test]
+fn a_slow_client_is_kept_while_nobody_else_waits() {
+    let rig = Rig::with(
+        Server::builder()
+            .max_bytes_in_flight(LONGEST)
+            .stall_timeout(SHORT),
+    );
+    let mut client = rig.client();
+    client.send(&request(READ, 1, 0, LONGEST).repeat(2));
+    std::thread::sleep(20 * SHORT);
+    (0..2).for_each(|_| {
+        assert_eq!(
+            (client.reply(), client.receive(LONGEST).len()),
+            ((1, 0), LONGEST)
+        )
+    });
+    client.send(&request(WRITE, 2, SIZE, 512));
+    std::thread::sleep(20 * SHORT);
+    client.send(&[0; 512]);
+    assert_eq!(client.reply(), (2, ENOSPC));
+}

@@ -195,3 +195,16 @@ fn earlier_requests_are_answered_however_the_requests_end() {
         rig.wait_for_connections(0);
     }
 }
+
+#[test]
+fn writes_before_a_disconnect_are_made_though_nobody_reads_their_replies() {
+    let rig = Rig::with(Server::builder().max_requests_per_connection(1));
+    let writes = [request(WRITE, 2, 0, 512), vec![1; 512]]
+        .concat()
+        .repeat(100);
+    rig.client()
+        .send(&[request(READ, 1, SLOW, 512), writes, request(DISC, 3, 0, 0)].concat());
+    rig.spy.gate.write(()).unwrap();
+    rig.wait_for_connections(0);
+    assert_eq!(rig.spy.call_count(), 101);
+}

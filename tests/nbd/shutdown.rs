@@ -120,3 +120,64 @@ fn dropping_the_server_or_stopping_the_runtime_flushes_too() {
         assert_eq!(rig.spy.take_calls(), ["flush"]);
     }
 }
+
+#[test]
+fn a_late_request_does_not_cost_a_tcp_client_its_replies() {
+    let server = Server::builder().stall_timeout(LONG);
+    let rig = Rig::custom(builder(1), server, Spy::new(|info| info), true);
+    let mut client = rig.client();
+    client.send(&request(READ, 1, 0, 1 << 20));
+    rig.wait_for_calls(1);
+    let stopping = thread::spawn(move || rig.server.shutdown(LONG));
+    // Long enough for a server that would close on silence to do so.
+    thread::sleep(30 * SHORT);
+    client.send(&request(READ, 2, 0, 512));
+    assert_eq!(
+        (client.reply(), client.receive(1 << 20).len()),
+        ((1, 0), 1 << 20)
+    );
+    stopping.join().unwrap().unwrap();
+}
+
+#[test]
+fn nothing_starts_after_the_deadline() {
+    let rig = Rig::with(Server::builder().max_requests_per_connection(1));
+    let mut client = rig.client();
+    client.send(
+        &[
+            request(READ, 1, SLOW, 512),
+            request(WRITE, 2, 0, 512),
+            vec![1; 512],
+        ]
+        .concat(),
+    );
+    rig.wait_for_calls(1);
+    rig.server.shutdown(SHORT).unwrap_err();
+    assert_eq!(
+        [client.reply(), client.reply()],
+        [(1, ESHUTDOWN), (2, ESHUTDOWN)]
+    );
+    assert!(
+        !rig.spy
+            .take_calls()
+            .iter()
+            .any(|call| call.starts_with("write"))
+    );
+}
+
+#[test]
+fn a_client_that_trickles_through_many_replies_is_stalled_too() {
+    let rig = Rig::with(Server::builder().stall_timeout(60 * SHORT));
+    let mut client = rig.client();
+    client.send(&request(READ, 1, 0, 256 << 10).repeat(128));
+    rig.wait_for_calls(128);
+    let stopping = thread::spawn(move || rig.server.shutdown(LONG));
+    // Each reply alone would be in time.
+    let mut received = 0;
+    while let Ok(moved @ 1..) = std::io::Read::read(&mut client.0, &mut [0; 32 << 10]) {
+        received += moved;
+        thread::sleep(6 * SHORT);
+    }
+    assert!(received < 16 << 20);
+    stopping.join().unwrap().unwrap();
+}

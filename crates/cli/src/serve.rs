@@ -21,8 +21,8 @@ Examples:
   rmi serve --file /dev/sdb --read-only --direct
 
 It prints the URI for clients, as in: qemu-img info nbd://127.0.0.1:10809
-On SIGTERM or SIGINT it finishes the requests in flight, flushes and exits. A second signal ends it
-at once. There is no authentication: whoever can connect can use the disk.";
+On SIGTERM, SIGINT or SIGHUP it finishes the requests in flight, flushes and exits. A second signal
+ends it at once. There is no authentication: whoever can connect can use the disk.";
 
 /// How long requests may take once a signal has come.
 const GRACE: Duration = Duration::from_secs(30);
@@ -106,7 +106,11 @@ impl Serve {
 
     fn serve(&self) -> Result<(), Failure> {
         // Signals are caught before the URI invites them, and a bad address leaves no new file.
-        let signals = Signals::new([Signal::Interrupt, Signal::Terminate]).map_err(failed)?;
+        let hangup = Some(Signal::Hangup).filter(|hangup| !hangup.is_ignored());
+        let signals = [Signal::Interrupt, Signal::Terminate]
+            .into_iter()
+            .chain(hangup);
+        let signals = Signals::new(signals).map_err(failed)?;
         let listener = Listener::bind_addr(&self.nbd).map_err(failed)?;
         let device = self.open()?;
         let info = device.info();
@@ -121,6 +125,11 @@ impl Serve {
                 .is_ok_and(|ip: std::net::IpAddr| !ip.is_loopback())
         {
             tracing::warn!("listening beyond this machine, without authentication or encryption");
+        }
+        if !info.size.is_multiple_of(512) {
+            tracing::warn!(
+                "the size is not a multiple of 512, so QEMU may hang at the last sector"
+            );
         }
         let serving = Serving {
             uri: server.uri(""),
@@ -151,7 +160,7 @@ impl Serve {
             .direct(self.direct);
         match self.size {
             Some(0) => return Err(Failure::Usage("--size must be more than 0".to_owned())),
-            Some(size) => options = options.create(size),
+            Some(size) => options = options.create_if_missing(size),
             None if !self.read_only && path.try_exists().is_ok_and(|exists| !exists) => {
                 let path = path.display();
                 return Err(failed(format!(

@@ -39,6 +39,12 @@ pub enum Signal {
 }
 
 impl Signal {
+    /// Whether the process ignores the signal, as it does `Hangup` under `nohup`. [`Signals`]
+    /// catches it all the same.
+    pub fn is_ignored(self) -> bool {
+        handler_of(self.number()) == libc::SIG_IGN
+    }
+
     fn number(self) -> c_int {
         match self {
             Self::Interrupt => libc::SIGINT,
@@ -163,7 +169,7 @@ fn count_watches(number: c_int, change: isize) -> io::Result<()> {
     static WATCHES: Mutex<BTreeMap<c_int, (isize, Arc<AtomicBool>)>> = Mutex::new(BTreeMap::new());
     let mut watches = WATCHES.lock().unwrap_or_else(PoisonError::into_inner);
     let (count, is_unwatched) = watches.entry(number).or_default();
-    if has_default_action(number) {
+    if handler_of(number) == libc::SIG_DFL {
         flag::register_conditional_default(number, Arc::clone(is_unwatched))?;
     }
     *count += change;
@@ -171,12 +177,12 @@ fn count_watches(number: c_int, change: isize) -> io::Result<()> {
     Ok(())
 }
 
-fn has_default_action(number: c_int) -> bool {
+fn handler_of(number: c_int) -> libc::sighandler_t {
     // SAFETY: all-zero is a valid `sigaction`, and without a new action the call changes nothing.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
-        libc::sigaction(number, ptr::null(), &mut action) == 0
-            && action.sa_sigaction == libc::SIG_DFL
+        libc::sigaction(number, ptr::null(), &mut action);
+        action.sa_sigaction
     }
 }
 

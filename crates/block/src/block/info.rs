@@ -74,6 +74,17 @@ impl Info {
         Self { size, ..self }
     }
 
+    /// Sets [`block_size`](Self::block_size), and the preferred one as [`new`](Self::new) does.
+    #[must_use]
+    pub const fn with_block_size(self, block_size: u32) -> Self {
+        let preferred_block_size = Self::new(self.id, self.size, block_size).preferred_block_size;
+        Self {
+            block_size,
+            preferred_block_size,
+            ..self
+        }
+    }
+
     /// Sets [`preferred_block_size`](Self::preferred_block_size).
     #[must_use]
     pub const fn with_preferred_block_size(self, preferred_block_size: u32) -> Self {

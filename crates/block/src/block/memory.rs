@@ -23,7 +23,7 @@ struct Shard(Mutex<BTreeMap<u64, Box<[u8]>>>);
 /// A disk in memory, which starts as zeroes.
 ///
 /// It is sparse: it takes memory in pieces of 64 KiB as they are written, and frees those that are
-/// discarded or zeroed. It works on OS threads too.
+/// discarded. Zeroes never take memory. It works on OS threads too.
 pub struct MemoryDevice {
     info: Info,
     shards: Box<[Shard]>,
@@ -65,17 +65,17 @@ impl MemoryDevice {
     }
 
     /// Visits the chunks that exist, and not the range, which may be vast.
-    fn clear(&self, offset: u64, len: u64) -> Result<()> {
+    fn clear(&self, offset: u64, len: u64, may_free: bool) -> Result<()> {
         self.info.check_change(offset, len)?;
         let (end, first) = (offset + len, self.locate(offset).1);
         for chunk in (first..end).step_by(CHUNK).take(SHARDS) {
             let clear = |&start: &u64, bytes: &mut Box<[u8]>| {
                 let part = offset.saturating_sub(start) as usize..CHUNK.min((end - start) as usize);
-                let is_whole = part.len() == CHUNK;
-                if !is_whole {
+                let is_freed = may_free && part.len() == CHUNK;
+                if !is_freed {
                     bytes[part].fill(0);
                 }
-                is_whole
+                is_freed
             };
             let mut chunks = self.locate(chunk).0.0.lock();
             chunks.extract_if(first..end, clear).for_each(drop);
@@ -128,11 +128,11 @@ impl BlockDevice for MemoryDevice {
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
-        self.clear(offset, len)
+        self.clear(offset, len, true)
     }
 
-    fn write_zeroes(&self, offset: u64, len: u64, _: ZeroOptions) -> Result<()> {
-        self.clear(offset, len)
+    fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.clear(offset, len, options.may_discard)
     }
 }
 

@@ -33,6 +33,7 @@ pub(super) struct Connection {
     /// since a device should not have to undo half a write for that.
     pub(super) abort: CancelToken,
     client: String,
+    hears_replies: Cell<bool>,
     is_broken: Cell<bool>,
     /// Last, so that the rest has gone when the server counts the connection as closed.
     seat: Seat,
@@ -53,6 +54,7 @@ pub(super) fn serve(seat: Seat, stream: Stream, client: String) {
         outbox: Outbox::new(),
         abort: seat.server.abort.child(),
         client,
+        hears_replies: Cell::new(true),
         is_broken: Cell::new(false),
         seat,
     });
@@ -61,9 +63,13 @@ pub(super) fn serve(seat: Seat, stream: Stream, client: String) {
     }
 }
 
-fn report(server: &Shared, client: &str, error: &io::Error) {
+fn is_hang_up(error: &io::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+}
+
+fn report(server: &Shared, client: &str, error: &io::Error) {
+    if is_hang_up(error) {
         tracing::debug!("the NBD client {client} has vanished: {error}");
     } else if !rmi_io::is_cancellation(error) {
         server
@@ -101,6 +107,9 @@ fn receive_requests(connection: &Rc<Connection>, inbox: &mut Inbox<'_>) -> io::R
         let request = request.ok_or_else(|| violation("a request has the wrong magic number"))?;
         if request.command == Command::Disconnect {
             break;
+        }
+        if request.command == Command::Read && !connection.hears_replies() {
+            continue;
         }
         match refusal(&request, &connection.info).or(is_late.then_some(ESHUTDOWN)) {
             Some(error) => refuse(connection, inbox, &request, error, connection.admit(0))?,
@@ -173,12 +182,24 @@ impl Connection {
         self.ledger.check_pace(self.server(), transfer)
     }
 
-    pub(super) fn is_broken(&self) -> bool {
+    pub(super) fn hears_replies(&self) -> bool {
+        self.hears_replies.get()
+    }
+
+    /// A client may close straight after its last request, and what it has sent is still done.
+    pub(super) fn fail_to_send(&self, cause: &io::Error) {
+        self.hears_replies.set(false);
+        if !is_hang_up(cause) {
+            self.break_off(cause);
+        }
+    }
+
+    fn is_broken(&self) -> bool {
         self.is_broken.get()
     }
 
     /// Ends all talk with the client. Requests that are running go on.
-    pub(super) fn break_off(&self, cause: &io::Error) {
+    fn break_off(&self, cause: &io::Error) {
         if !self.is_broken.replace(true) {
             self.stream.shut_down(Shutdown::Both);
             report(self.server(), &self.client, cause);

@@ -8,6 +8,8 @@ use rmi_io::IoBuf;
 
 use super::connection::Connection;
 use super::ledger::{GLANCE, Transfer};
+use super::shared::LONGEST_PAYLOAD;
+use super::unsent::unsent_bytes;
 use super::wire::Request;
 
 const CAPACITY: usize = 128 << 10;
@@ -90,29 +92,38 @@ impl<'a> Inbox<'a> {
         }
     }
 
-    /// Drops a payload. Says false if the client stalls meanwhile.
-    pub(super) fn skip_payload(&mut self, mut len: usize) -> io::Result<bool> {
-        let mut transfer = Transfer::default();
+    /// Drops a payload. Says false if it is over the limit, and the client stalls meanwhile.
+    pub(super) fn skip_payload(&mut self, whole: usize) -> io::Result<bool> {
+        let (mut left, mut transfer) = (whole, Transfer::default());
         loop {
-            len -= self.take(len).len();
-            if len == 0 || transfer.lag() > self.connection.server().limits.stall {
-                return Ok(len == 0);
+            left -= self.take(left).len();
+            if left == 0 || whole > LONGEST_PAYLOAD && self.is_stalled(&transfer) {
+                return Ok(left == 0);
             }
-            transfer.advance(self.refill(Some(GLANCE))?);
+            let moved = self.refill(Some(GLANCE))?;
+            self.connection.check_pace(&mut transfer, moved)?;
         }
     }
 
-    /// Drops what comes until the client closes its end or falls silent, for at most a second.
+    /// Drops what comes until the client closes its end, stalls, or has all replies and is silent.
     pub(super) fn drain(&mut self) {
         self.cutoff = Some(0);
-        let mut transfer = Transfer::default();
-        while transfer.lag() < Duration::from_secs(1) {
-            transfer.advance(0);
+        let (mut unsent, mut transfer) = (0usize, Transfer::default());
+        while !self.is_stalled(&transfer) {
+            let before = std::mem::replace(&mut unsent, unsent_bytes(&self.connection.stream));
+            transfer.advance(before.saturating_sub(unsent));
             self.unread = 0..0;
-            if !matches!(self.refill(Some(GLANCE)), Ok(1..)) {
+            if !self
+                .refill(Some(GLANCE))
+                .is_ok_and(|moved| moved > 0 || unsent > 0)
+            {
                 break;
             }
         }
+    }
+
+    fn is_stalled(&self, transfer: &Transfer) -> bool {
+        transfer.lag() > self.connection.server().limits.stall
     }
 
     fn take(&mut self, most: usize) -> Range<usize> {

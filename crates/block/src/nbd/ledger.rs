@@ -32,6 +32,7 @@ pub(super) struct Ledger {
     requests: Cell<usize>,
     own: Cell<usize>,
     borrowed: Cell<usize>,
+    is_waiting_to_borrow: Cell<bool>,
     released: Monitor<()>,
 }
 
@@ -41,6 +42,7 @@ impl Ledger {
             requests: Cell::new(0),
             own: Cell::new(0),
             borrowed: Cell::new(0),
+            is_waiting_to_borrow: Cell::new(false),
             released: Monitor::new(()),
         }
     }
@@ -80,7 +82,9 @@ impl Ledger {
             None if bytes <= ALLOWANCE => return None,
             None => {
                 server.waiting_for_memory.fetch_add(1, Relaxed);
+                self.is_waiting_to_borrow.set(true);
                 server.memory.acquire_many(bytes).forget();
+                self.is_waiting_to_borrow.set(false);
                 server.waiting_for_memory.fetch_sub(1, Relaxed);
             }
         }
@@ -102,7 +106,9 @@ impl Ledger {
 
     /// Fails if `transfer` is too slow, and somebody is waiting for this connection.
     pub(super) fn check_pace(&self, server: &Shared, transfer: &Transfer) -> io::Result<()> {
-        let is_wanted = self.borrowed.get() > 0 && server.waiting_for_memory.load(Relaxed) > 0;
+        let own_wait = usize::from(self.is_waiting_to_borrow.get());
+        let is_wanted =
+            self.borrowed.get() > 0 && server.waiting_for_memory.load(Relaxed) > own_wait;
         let cause = match server.stop.is_cancelled() {
             true => "the server was stopping",
             false if is_wanted => "others waited for its memory",
@@ -117,7 +123,7 @@ impl Ledger {
     }
 }
 
-/// The progress of one request's payload, or of one batch of replies.
+/// The progress of one request's payload, or of a run of replies.
 #[derive(Default)]
 pub(super) struct Transfer {
     /// A client that moves a MiB a second keeps this at the present.
@@ -132,6 +138,13 @@ impl Transfer {
             Duration::from_micros((bytes as u64 * 1_000_000) >> 20),
         );
         self.paid_until = Some(self.paid_until.map_or(now, |until| now.min(until + earned)));
+    }
+
+    /// Counts a call that had no need to wait.
+    pub(super) fn finish_part(&mut self, bytes: usize) {
+        if self.paid_until.is_some() {
+            self.advance(bytes);
+        }
     }
 
     pub(super) fn lag(&self) -> Duration {

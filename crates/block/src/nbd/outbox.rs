@@ -91,11 +91,16 @@ impl Outbox {
 /// Sends replies until the outbox is closed and empty. After a failure it only releases them.
 pub(super) fn send_replies(connection: &Connection) {
     let mut batch = Vec::with_capacity(BATCH_REPLIES);
+    // All replies until the client has caught up are one transfer.
+    let mut transfer = Transfer::default();
     while connection.outbox.take_batch(&mut batch) {
-        if !connection.is_broken()
-            && let Err(error) = send(connection, &batch)
+        if connection.hears_replies()
+            && let Err(error) = send(connection, &batch, &mut transfer)
         {
-            connection.break_off(&error);
+            connection.fail_to_send(&error);
+        }
+        if connection.outbox.replies.borrow().is_empty() {
+            transfer = Transfer::default();
         }
         for Reply { data, charge, .. } in batch.drain(..) {
             drop(data);
@@ -104,7 +109,7 @@ pub(super) fn send_replies(connection: &Connection) {
     }
 }
 
-fn send(connection: &Connection, batch: &[Reply]) -> io::Result<()> {
+fn send(connection: &Connection, batch: &[Reply], transfer: &mut Transfer) -> io::Result<()> {
     let (mut slices, mut count) = ([IoSlice::new(&[]); 2 * BATCH_REPLIES], 0);
     let parts = batch
         .iter()
@@ -113,7 +118,7 @@ fn send(connection: &Connection, batch: &[Reply]) -> io::Result<()> {
         slices[count] = IoSlice::new(part);
         count += 1;
     }
-    let (mut left, mut transfer) = (&mut slices[..count], Transfer::default());
+    let mut left = &mut slices[..count];
     loop {
         let moved = match connection.stream.write(left, GLANCE) {
             Err(error)
@@ -125,8 +130,9 @@ fn send(connection: &Connection, batch: &[Reply]) -> io::Result<()> {
         };
         IoSlice::advance_slices(&mut left, moved);
         if left.is_empty() {
+            transfer.finish_part(moved);
             return Ok(());
         }
-        connection.check_pace(&mut transfer, moved)?;
+        connection.check_pace(transfer, moved)?;
     }
 }

@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::ledger::Charge;
 use super::outbox::Reply;
 use super::shared::LONGEST_PAYLOAD;
-use super::wire::error::{EINVAL, ENOSPC, EPERM};
+use super::wire::error::{EINVAL, ENOSPC, EPERM, ESHUTDOWN};
 use super::wire::{self, Command, Request};
 use crate::block::{self, BlockDevice, Error, ErrorKind, Info, WriteOptions, ZeroOptions};
 
@@ -62,6 +62,11 @@ impl Job {
 
     pub(super) fn run(mut self) {
         let (connection, request) = (&*self.connection, &self.request);
+        // The devices may have had their last flush.
+        if connection.abort.is_cancelled() {
+            self.error = ESHUTDOWN;
+            return;
+        }
         let (device, payload) = (&*connection.export.device, std::mem::take(&mut self.data));
         let call = AssertUnwindSafe(|| carry_out(device, &connection.info, request, payload));
         let panicked = |_| Err(Error::new(ErrorKind::Io, "the device panicked"));

@@ -20,10 +20,10 @@ fn assert_refused(place: &Place, arguments: &str, status: i32, text: &str) {
 }
 
 #[test]
-fn it_prints_its_uri_and_either_signal_stops_it_cleanly() {
+fn it_prints_its_uri_and_each_signal_stops_it_cleanly() {
     let place = Place::new();
-    for signal in [Signal::TERM, Signal::INT] {
-        let mut server = place.serve("$SERVE --memory 64M $NBD");
+    for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
+        let mut server = place.serve(r#"exec env --default-signal "$RMI" serve --memory 64M $NBD"#);
         assert_eq!(
             server.uri,
             format!("nbd+unix:///?socket={}", place.socket().display())
@@ -142,9 +142,24 @@ fn bad_arguments_say_what_to_do() {
         ("--memory 1M --nbd unix:missing/socket", 1, "missing/socket"),
         ("--file disk $NBD", 1, "add --size"),
         ("--file disk --size 0 $NBD", 2, "more than 0"),
+        (
+            "--file disk --size 1M --read-only $NBD",
+            2,
+            "is not created",
+        ),
         ("--file . $NBD", 2, "neither a file"),
     ] {
         assert_refused(&place, arguments, status, text);
     }
     assert!(!place.path("disk").exists() && !place.socket().exists());
+}
+
+#[test]
+fn under_nohup_a_hangup_is_ignored() {
+    let place = Place::new();
+    let mut server = place.serve("trap '' HUP; $SERVE --memory 1000 $NBD");
+    server.signal(Signal::HUP);
+    (0..20).for_each(|_| assert_eq!(server.client().write(0, b"x"), 0));
+    server.stop();
+    assert_mentions(&server.log(), &["multiple of 512"]);
 }

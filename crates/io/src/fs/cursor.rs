@@ -17,13 +17,18 @@ struct Turn<'a> {
     _lock: Option<MutexGuard<'a, ()>>,
 }
 
+/// An eventfd says so only when it is read.
+fn has_no_positions(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotSeekable
+}
+
 impl<'a> Turn<'a> {
     #[track_caller]
     fn take(file: &'a File) -> io::Result<Self> {
         let lock = file.shared.cursor.lock();
         let (offset, _lock) = match (&file.std).stream_position() {
             Ok(offset) => (Some(offset), Some(lock)),
-            Err(error) if error.kind() == io::ErrorKind::NotSeekable => (None, None),
+            Err(error) if has_no_positions(&error) => (None, None),
             Err(error) => return Err(error),
         };
         Ok(Self {
@@ -55,8 +60,10 @@ macro_rules! implement {
             #[track_caller]
             fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
                 let turn = Turn::take(self)?;
-                let moved = self.read_some(bufs, turn.offset)?;
-                turn.end(moved, false)
+                match self.read_some(bufs, turn.offset) {
+                    Err(error) if has_no_positions(&error) => self.read_some(bufs, None),
+                    outcome => turn.end(outcome?, false),
+                }
             }
         }
 
@@ -70,8 +77,10 @@ macro_rules! implement {
             fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
                 let appends = rustix::fs::fcntl_getfl(&self.std)?.contains(OFlags::APPEND);
                 let turn = Turn::take(self)?;
-                let moved = self.write_some(bufs, turn.offset)?;
-                turn.end(moved, appends)
+                match self.write_some(bufs, turn.offset) {
+                    Err(error) if has_no_positions(&error) => self.write_some(bufs, None),
+                    outcome => turn.end(outcome?, appends),
+                }
             }
 
             fn flush(&mut self) -> io::Result<()> {

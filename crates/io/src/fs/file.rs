@@ -1,7 +1,7 @@
 //! The file, and its calls that take an offset.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +11,8 @@ use rmi_sync::Mutex;
 use rustix::fs::FallocateFlags;
 use smallvec::SmallVec;
 
-use super::helpers::off_reactor;
+use super::OpenOptions;
 use super::operation::{MOST_SLICES, Operation};
-use super::{Metadata, OpenOptions, Permissions, TryLockError};
 use crate::patience::{Direction, Timeouts};
 use crate::{Bufs, BufsMut};
 
@@ -226,43 +225,6 @@ impl File {
             .map(drop)
     }
 
-    /// Shortens or extends the file. Parks.
-    #[track_caller]
-    pub fn set_len(&self, size: u64) -> io::Result<()> {
-        off_reactor(|| self.std.set_len(size))
-    }
-
-    /// The file's size, type, times and owner. Parks.
-    #[track_caller]
-    pub fn metadata(&self) -> io::Result<Metadata> {
-        off_reactor(|| self.std.metadata())
-    }
-
-    /// Changes the file's permissions. Parks.
-    #[track_caller]
-    pub fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
-        off_reactor(|| self.std.set_permissions(permissions))
-    }
-
-    /// Takes the file's advisory lock for this handle and its clones alone, if it is free. Parks,
-    /// but not for the lock.
-    #[track_caller]
-    pub fn try_lock(&self) -> Result<(), TryLockError> {
-        off_reactor(|| Ok(self.std.try_lock())).map_err(TryLockError::Error)?
-    }
-
-    /// Like [`try_lock`](Self::try_lock), for a lock that others can share.
-    #[track_caller]
-    pub fn try_lock_shared(&self) -> Result<(), TryLockError> {
-        off_reactor(|| Ok(self.std.try_lock_shared())).map_err(TryLockError::Error)?
-    }
-
-    /// Releases the advisory lock. Parks.
-    #[track_caller]
-    pub fn unlock(&self) -> io::Result<()> {
-        off_reactor(|| self.std.unlock())
-    }
-
     /// Has each later read ask for an abort after `timeout`; see [the module](super). Zero is an
     /// error.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
@@ -313,6 +275,18 @@ impl From<OwnedFd> for File {
 impl From<File> for OwnedFd {
     fn from(file: File) -> Self {
         file.std.into()
+    }
+}
+
+impl From<File> for std::process::Stdio {
+    fn from(file: File) -> Self {
+        file.std.into()
+    }
+}
+
+impl IntoRawFd for File {
+    fn into_raw_fd(self) -> RawFd {
+        self.std.into_raw_fd()
     }
 }
 

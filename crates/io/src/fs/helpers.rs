@@ -1,14 +1,15 @@
 //! File calls without io_uring: ordinary system calls, on a helper thread.
 
+use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 use std::{io, panic};
 
 use rmi_runtime::raw::{is_os_thread, spend};
 use rustix::fs::OFlags;
-use rustix::io::ReadWriteFlags;
+use rustix::io::{Errno, ReadWriteFlags};
 
-use super::operation::Operation;
+use super::operation::{NO_POSITION, Operation};
 use crate::patience::{Direction, block_until_ready, check_cancellation, check_deadline};
 
 /// Runs `f` on a helper thread and parks meanwhile, unless the caller is an OS thread itself.
@@ -58,16 +59,17 @@ pub(super) fn call(
     Ok(match operation {
         Operation::Read(slices, Some(offset)) => rustix::io::preadv(fd, slices, *offset)?,
         Operation::Write(slices, Some(offset)) => rustix::io::pwritev(fd, slices, *offset)?,
-        Operation::Read(slices, None) => {
-            block_until_ready(fd, Direction::Read, deadline)?;
-            rustix::io::readv(fd, slices)?
-        }
+        Operation::Read(slices, None) => when_ready(fd, Direction::Read, deadline, |flags| {
+            rustix::io::preadv2(fd, slices, NO_POSITION, flags)
+        })?,
         Operation::Write(slices, None) => {
-            block_until_ready(fd, Direction::Write, deadline)?;
             // A pipe that is ready has room for this much. More could block past the deadline.
             let first = slices.iter().find(|slice| !slice.is_empty());
             let first = first.map_or(&[][..], |slice| slice);
-            rustix::io::write(fd, &first[..first.len().min(libc::PIPE_BUF)])?
+            let part = [IoSlice::new(&first[..first.len().min(libc::PIPE_BUF)])];
+            when_ready(fd, Direction::Write, deadline, |flags| {
+                rustix::io::pwritev2(fd, &part, NO_POSITION, flags)
+            })?
         }
         Operation::SyncAll => rustix::fs::fsync(fd).map(|()| 0)?,
         Operation::SyncData => rustix::fs::fdatasync(fd).map(|()| 0)?,
@@ -75,4 +77,21 @@ pub(super) fn call(
             rustix::fs::fallocate(fd, *mode, *offset, *len).map(|()| 0)?
         }
     })
+}
+
+/// Another thread may take what `poll` has seen, so the call asks not to wait, where it can.
+fn when_ready(
+    fd: BorrowedFd<'_>,
+    direction: Direction,
+    deadline: Option<Instant>,
+    mut call: impl FnMut(ReadWriteFlags) -> Result<usize, Errno>,
+) -> io::Result<usize> {
+    loop {
+        block_until_ready(fd, direction, deadline)?;
+        match call(ReadWriteFlags::NOWAIT) {
+            Err(Errno::AGAIN) => {}
+            Err(Errno::OPNOTSUPP) => return Ok(call(ReadWriteFlags::empty())?),
+            outcome => return Ok(outcome?),
+        }
+    }
 }

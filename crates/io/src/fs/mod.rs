@@ -31,18 +31,21 @@
 //! the kernel may be using the caller's buffer. A call that completes keeps its result. So a read
 //! from a pipe ends promptly, but one that has reached a disk ends only when the disk answers.
 
+mod attributes;
 mod courtesy;
 mod cursor;
 mod file;
 pub(crate) mod helpers;
 mod operation;
 mod options;
+mod paths;
 mod ring;
 
-pub use std::fs::{Metadata, Permissions, TryLockError};
+pub use std::fs::{FileTimes, Metadata, Permissions, TryLockError};
 
 pub use file::File;
 pub use options::OpenOptions;
+pub use paths::{create_dir_all, metadata, read, read_to_string, remove_file, rename, write};
 
 /// Whether files use io_uring on the caller's reactor, and not helper threads. It is false on an
 /// OS thread. Never parks.

@@ -15,6 +15,9 @@ use crate::patience::check_cancellation;
 /// The most segments in one call.
 pub(super) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
 
+/// What the kernel takes for an offset of `None`.
+pub(super) const NO_POSITION: u64 = u64::MAX;
+
 /// An offset of `None` is for a pipe or a terminal, which has no positions.
 pub(super) enum Operation<'a, 'b> {
     Read(&'a mut [IoSliceMut<'b>], Option<u64>),

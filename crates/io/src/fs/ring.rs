@@ -19,7 +19,7 @@ use rmi_runtime::raw::{
 use rmi_runtime::{CancelToken, Error};
 
 use super::courtesy::Courtesy;
-use super::operation::Operation;
+use super::operation::{NO_POSITION, Operation};
 use crate::driver::Driver;
 
 /// More than this in one turn are submitted early.
@@ -170,7 +170,6 @@ impl Completion {
 
 #[inline]
 fn entry_for(fd: BorrowedFd<'_>, operation: &mut Operation<'_, '_>) -> squeue::Entry {
-    const NO_POSITION: u64 = u64::MAX;
     let fd = Fd(fd.as_raw_fd());
     let capped = |len: usize| len.min(i32::MAX as usize) as u32;
     match operation {

@@ -85,6 +85,12 @@ macro_rules! socket_methods {
             }
         }
 
+        impl std::os::fd::IntoRawFd for $ours {
+            fn into_raw_fd(self) -> std::os::fd::RawFd {
+                self.into_std().into_raw_fd()
+            }
+        }
+
         impl From<$ours> for std::os::fd::OwnedFd {
             fn from(socket: $ours) -> Self {
                 socket.into_std().into()

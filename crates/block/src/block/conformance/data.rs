@@ -144,21 +144,27 @@ pub(super) fn zeroes(bench: &Bench<'_>) -> Verdict {
 
 pub(super) fn discards(bench: &Bench<'_>) -> Verdict {
     bench.needs_writing()?;
-    let block = bench.block;
-    for span in [3 * block, bench.span(300 << 10)] {
-        let (model, len) = (bench.scribble(0, span)?, span - 2 * block);
+    let (mut model, block) = (bench.scribble(0, bench.span(2 << 20))?, bench.block);
+    let blocks = model.len() / block;
+    for (first, count) in [
+        (1, 1),
+        (blocks / 8 + 1, blocks / 16),
+        (blocks / 3, blocks / 4),
+    ] {
+        let (start, len) = (first * block, count * block);
+        let (offset, end) = (start as u64, start + len);
         succeeds(
             "a discard",
-            block as u64,
+            offset,
             len,
-            bench.device.discard(block as u64, len as u64),
+            bench.device.discard(offset, len as u64),
         )?;
-        bench.expect(0, &model[..block])?;
-        bench.expect((span - block) as u64, &model[span - block..])?;
-        bench.read(block as u64, len)?;
-        bench.expect(block as u64, &bench.scribble(block as u64, len)?)?;
+        bench.expect(0, &model[..start])?;
+        bench.expect(end as u64, &model[end..])?;
+        bench.read(offset, len)?;
+        model[start..end].copy_from_slice(&bench.scribble(offset, len)?);
     }
-    Ok(())
+    bench.expect(0, &model)
 }
 
 pub(super) fn resets(bench: &Bench<'_>) -> Verdict {

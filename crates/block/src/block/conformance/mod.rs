@@ -1,7 +1,6 @@
 //! Checks any [`BlockDevice`] against the trait's contract.
 //!
-//! **The checks overwrite the device's data**, in its first 16 MiB and its last block. They need a
-//! device of at least 16 blocks, and run on a thread of a runtime.
+//! **The checks overwrite the device's data.** They need a device of at least 16 blocks, and run on a thread of a runtime.
 //!
 //! ```
 //! # use rmi_runtime as rmi;

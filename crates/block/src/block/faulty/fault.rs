@@ -57,7 +57,7 @@ impl Fault {
         Self::new(Effect::Error(kind))
     }
 
-    /// The request first parks for `time`, or fails if it is cancelled meanwhile.
+    /// The request first parks for `time`, and unless it is a flush, fails if it is cancelled.
     pub fn delay(time: Duration) -> Self {
         Self::new(Effect::Delay(time))
     }

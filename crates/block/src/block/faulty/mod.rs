@@ -5,6 +5,8 @@ mod fault;
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cache::{Cache, Change, Content};
@@ -47,6 +49,8 @@ pub struct FaultyDevice<D> {
     plan: Mutex<Plan>,
     /// `None` while the power is off. It is held across calls of the medium.
     cache: RwLock<Option<Cache>>,
+    /// Power cuts so far. It changes under the cache's lock.
+    cuts: AtomicU64,
 }
 
 struct Plan {
@@ -61,6 +65,8 @@ struct Harm {
     /// The places in the request, and the bits.
     flips: Vec<(usize, u8)>,
     cuts_power: bool,
+    /// A request that is in flight during a cut fails, even if the power is back in time.
+    cuts_before: u64,
 }
 
 impl Harm {
@@ -90,6 +96,7 @@ impl<D: BlockDevice> FaultyDevice<D> {
             medium,
             plan: Mutex::new(plan),
             cache: RwLock::new(Some(Cache::default())),
+            cuts: AtomicU64::new(0),
         }
     }
 
@@ -114,8 +121,8 @@ impl<D: BlockDevice> FaultyDevice<D> {
     }
 
     /// Cuts the power. Each change that is not yet durable is lost, kept, or torn between sectors
-    /// of 512 bytes or one block, and those that are kept land in any order. Requests then fail
-    /// with `Offline`. Parks.
+    /// of 512 bytes or one block, and those that are kept land in any order. Requests in
+    /// flight, and those that come before the power is restored, fail with `Offline`. Parks.
     ///
     /// # Errors
     /// If the medium fails.
@@ -129,6 +136,7 @@ impl<D: BlockDevice> FaultyDevice<D> {
     }
 
     fn crash(&self, cache: &mut Option<Cache>) -> Result<()> {
+        self.cuts.fetch_add(1, Relaxed);
         let mut rng = self.plan.lock().rng.fork();
         cache
             .take()
@@ -137,10 +145,13 @@ impl<D: BlockDevice> FaultyDevice<D> {
 
     /// Lets the faults strike a request.
     fn suffer(&self, operation: Operation, request: &Range<u64>) -> Result<Harm> {
-        if self.cache.read().is_none() {
-            return Err(power_is_off());
-        }
-        let (mut harm, mut delay, mut error) = (Harm::default(), Duration::ZERO, None);
+        let cuts_before = self.cuts.load(Relaxed);
+        self.cache.read().as_ref().ok_or_else(power_is_off)?;
+        let mut harm = Harm {
+            cuts_before,
+            ..Harm::default()
+        };
+        let (mut delay, mut error) = (Duration::ZERO, None);
         let mut plan = self.plan.lock();
         let Plan {
             faults,
@@ -163,7 +174,9 @@ impl<D: BlockDevice> FaultyDevice<D> {
             }
         }
         drop(plan);
-        if !delay.is_zero() && CancelToken::current().wait_timeout(delay) {
+        if operation == Operation::Flush && !delay.is_zero() {
+            rmi_runtime::sleep(delay);
+        } else if !delay.is_zero() && CancelToken::current().wait_timeout(delay) {
             return Err(ErrorKind::Cancelled.into());
         }
         match error.filter(|_| !harm.cuts_power) {
@@ -172,10 +185,15 @@ impl<D: BlockDevice> FaultyDevice<D> {
         }
     }
 
+    fn powered<C>(&self, cache: Option<C>, harm: &Harm) -> Result<C> {
+        let is_unbroken = self.cuts.load(Relaxed) == harm.cuts_before;
+        cache.filter(|_| is_unbroken).ok_or_else(power_is_off)
+    }
+
     fn change(&self, range: Range<u64>, content: Content, fua: bool, harm: &Harm) -> Result<()> {
         let change = Change { range, content };
         let mut power = self.cache.write();
-        let cache = power.as_mut().ok_or_else(power_is_off)?;
+        let cache = self.powered(power.as_mut(), harm)?;
         if harm.cuts_power {
             cache.push(change);
             self.crash(&mut power)?;
@@ -207,7 +225,7 @@ impl<D: BlockDevice> BlockDevice for FaultyDevice<D> {
             return self.cut_power().and(Err(power_is_off()));
         }
         let power = self.cache.read();
-        let cache = power.as_ref().ok_or_else(power_is_off)?;
+        let cache = self.powered(power.as_ref(), &harm)?;
         self.medium.read(offset, into.reborrow())?;
         cache.overlay(offset, into.reborrow());
         harm.corrupt(into);
@@ -229,14 +247,12 @@ impl<D: BlockDevice> BlockDevice for FaultyDevice<D> {
     }
 
     fn flush(&self) -> Result<()> {
-        if self.suffer(Operation::Flush, &(0..0))?.cuts_power {
+        let harm = self.suffer(Operation::Flush, &(0..0))?;
+        if harm.cuts_power {
             return self.cut_power().and(Err(power_is_off()));
         }
         let mut power = self.cache.write();
-        power
-            .as_mut()
-            .ok_or_else(power_is_off)?
-            .empty(&self.medium)?;
+        self.powered(power.as_mut(), &harm)?.empty(&self.medium)?;
         self.medium.flush()
     }
 

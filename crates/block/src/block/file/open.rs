@@ -29,7 +29,7 @@ fn invalid(message: impl Into<String>) -> io::Error {
 
 impl FileOptions {
     /// Creates a sparse file of `size` bytes if there is none. One that exists must have that size.
-    pub fn create(mut self, size: u64) -> Self {
+    pub fn create_if_missing(mut self, size: u64) -> Self {
         self.size = Some(size);
         self
     }
@@ -88,15 +88,23 @@ impl FileOptions {
                         error.kind(),
                         "it is mounted, or another program has it open",
                     ),
+                    io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+                        if !self.read_only && File::open(path).is_ok() =>
+                    {
+                        io::Error::new(error.kind(), format!("{error}; it can be used read-only"))
+                    }
                     _ => error,
                 })?;
                 lock::claim(&file, !self.read_only)?;
                 self.finish(file)
             }
             (Ok(_), _) => Err(invalid("it is neither a file nor a block device")),
-            (Err(error), Some(size))
-                if error.kind() == io::ErrorKind::NotFound && !self.read_only =>
-            {
+            (Err(error), _) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            (Err(_), _) if path.is_symlink() => Err(invalid("it is a link to a missing file")),
+            (Err(_), Some(_)) if self.read_only => Err(invalid(
+                "it is missing, and a read-only file is not created",
+            )),
+            (Err(_), Some(size)) => {
                 let file = options.create_new(true).open(path)?;
                 // Nobody else can have a use for the file while it is empty.
                 let created = self.fill_in(file, path, size);
@@ -125,16 +133,16 @@ impl FileOptions {
             is_raw,
             sector,
         } = probe(&file)?;
+        if size == 0 {
+            return Err(invalid(
+                "it is empty; give it a size first, as with `truncate -s 1G`",
+            ));
+        }
         if let Some(wanted) = self.size.filter(|&wanted| wanted != size) {
             return Err(invalid(format!(
                 "it exists with {size} bytes, not {wanted}, and is never resized; ask for no size, \
                  or name a new file"
             )));
-        }
-        if size == 0 {
-            return Err(invalid(
-                "it is empty; give it a size first, as with `truncate -s 1G`",
-            ));
         }
         let alignment = if self.direct { sector } else { 1 };
         let usual = if self.direct || is_raw { sector } else { 512 };
