@@ -50,6 +50,10 @@ pub use {
     rmi_sync as sync,
 };
 
+#[cfg(feature = "spdk")]
+#[doc(inline)]
+pub use rmi_spdk as spdk;
+
 /// I/O buffers, and what sockets and files have in common.
 pub mod io {
     pub use rmi_io::{Bufs, BufsMut, IoBuf, is_cancellation};

@@ -2,8 +2,10 @@
 
 mod bench;
 mod serve;
-mod values;
+#[cfg_attr(not(feature = "spdk"), path = "no_spdk.rs")]
+mod spdk;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -20,11 +22,18 @@ struct Arguments {
 const EXAMPLES: &str = "\
 Examples:
   rmi serve --memory 64M --nbd unix:/tmp/disk.sock
+  rmi target --config target.json
   rmi bench prime
   rmi bench rtt --cores 0-1 --json";
 
+const IDENTIFY_EXAMPLES: &str = "\
+Examples:
+  rmi identify 0000:01:00.0
+  rmi identify 'trtype:TCP traddr:127.0.0.1 trsvcid:4420' --json";
+
 const BENCH_EXAMPLES: &str = "\
 Examples:
+  rmi bench io --memory 1G
   rmi bench prime
   rmi bench rtt --cores 0-1 --json";
 
@@ -33,6 +42,21 @@ enum Command {
     /// Serve a disk over NBD
     #[command(after_help = serve::EXAMPLES)]
     Serve(serve::Serve),
+    /// Run SPDK's targets and bdevs on rmi's reactors, as spdk_tgt does
+    #[command(disable_help_flag = true)]
+    Target {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Describe NVMe controllers, through SPDK's driver
+    #[command(after_help = IDENTIFY_EXAMPLES)]
+    Identify {
+        /// A PCI address or a transport id [default: every controller that is bound to DPDK]
+        address: Option<String>,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Run a benchmark
     #[command(subcommand, after_help = BENCH_EXAMPLES)]
     Bench(bench::Benchmark),
@@ -63,6 +87,10 @@ impl From<rmi::Error> for Failure {
     }
 }
 
+fn failed(error: impl std::fmt::Display) -> Failure {
+    Failure::Other(error.to_string())
+}
+
 /// Prints a result as one line of JSON, or for a person.
 fn print(result: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Result<(), Failure> {
     let mut stdout = io::stdout().lock();
@@ -77,6 +105,11 @@ fn print(result: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Re
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Serve(serve) => serve.run(),
+        Command::Target { arguments } => match spdk::target(arguments) {
+            Ok(status) => return status,
+            Err(failure) => Err(failure),
+        },
+        Command::Identify { address, json } => spdk::identify(address.as_deref(), json),
         Command::Bench(benchmark) => benchmark.run(),
     };
     match outcome {

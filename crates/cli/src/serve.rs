@@ -11,8 +11,8 @@ use rmi::nbd::{Address, Listener, Server};
 use rmi::signal::{Signal, Signals};
 use serde::Serialize;
 
-use crate::values::{self, Cores};
-use crate::{Failure, print};
+use crate::{Failure, failed, print};
+use rmi_values::{self as values, Cores};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -80,10 +80,6 @@ impl fmt::Display for Serving {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.uri)
     }
-}
-
-fn failed(error: impl fmt::Display) -> Failure {
-    Failure::Other(error.to_string())
 }
 
 impl Serve {

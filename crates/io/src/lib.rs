@@ -25,7 +25,7 @@ pub use patience::is_cancellation;
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::buf::registry::{Domain, Region, Registrar};
+    pub use crate::buf::registry::{Domain, Region, Registrar, Source};
     pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
     pub use crate::fs::helpers::off_reactor;
 }

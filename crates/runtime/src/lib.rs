@@ -51,10 +51,11 @@ pub mod raw {
     pub use crate::cancel::{is_cancelled, watched_token};
     pub use crate::clock::{deadline_after, now, random_below};
     pub use crate::park::{
-        Enrolment, Guard, Latch, LocalEvent, Monitor, Wait, assert_may_park, is_os_thread,
-        may_park, spend, wait_any,
+        Enrolment, Guard, Latch, LocalEvent, Monitor, Wait, assert_may_park, in_scheduler_context,
+        is_os_thread, may_park, spend, wait_any,
     };
     pub use crate::reactor::has_other_work;
+    pub use crate::runtime::ReactorBody;
     pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;
     pub use crate::sys::prefetch::prefetch;

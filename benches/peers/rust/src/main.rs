@@ -8,6 +8,8 @@ mod footprint;
 mod on_may;
 mod on_rmi;
 mod on_tokio;
+#[cfg(feature = "spdk")]
+mod passthrough;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -73,6 +75,10 @@ fn run(arguments: &[&str]) -> Option<String> {
         ] => {
             let time = Duration::from_secs(seconds.parse().ok()?);
             file_reads::nanos_each(path, *mode == "direct", depth.parse().ok()?, time)
+        }
+        #[cfg(feature = "spdk")]
+        ["passthrough", kind @ ("Rust" | "C"), seconds] => {
+            passthrough::nanos_each(*kind == "Rust", Duration::from_secs(seconds.parse().ok()?))
         }
         ["tokio", "yield"] => on_tokio::yields(),
         ["tokio", "ping-pong"] => on_tokio::ping_pong(),

@@ -174,7 +174,8 @@ impl Info {
     }
 
     /// Checks that the fields agree with each other.
-    pub(crate) fn validate(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn validate(&self) -> Result<()> {
         let block = self.block_size;
         if block == 0 {
             return Err(invalid(

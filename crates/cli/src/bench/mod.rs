@@ -1,5 +1,6 @@
 //! `rmi bench`.
 
+mod io;
 mod prime;
 mod rtt;
 mod sieve;
@@ -11,6 +12,8 @@ use crate::Failure;
 
 #[derive(Subcommand)]
 pub enum Benchmark {
+    /// Time requests to a bdev, a file or memory
+    Io(io::Options),
     /// Sift primes through a chain of filter threads
     Prime(prime::Options),
     /// Time an all-to-all round trip through the task queue and its rivals
@@ -23,6 +26,7 @@ impl Benchmark {
             eprintln!("note: this is a debug build; add --release for meaningful figures");
         }
         match self {
+            Self::Io(options) => crate::print(&io::run(&options)?, options.json),
             Self::Prime(options) => crate::print(&prime::run(&options)?, options.json),
             Self::Rtt(options) => crate::print(&rtt::run(&options)?, options.json),
         }

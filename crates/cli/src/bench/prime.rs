@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::sieve::{self, Sieve};
 use crate::Failure;
-use crate::values::{self, Cores};
+use rmi_values::{self as values, Cores};
 
 /// The generator, and the thread that counts the survivors.
 const OTHER_THREADS: usize = 2;

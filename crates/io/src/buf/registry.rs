@@ -11,7 +11,7 @@ use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -79,10 +79,37 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Memory for new regions that is better than an anonymous mapping, such as huge pages.
+#[derive(Clone, Copy)]
+pub struct Source {
+    /// Takes the size and the alignment. After `None`, the region is an anonymous mapping.
+    pub allocate: fn(usize, usize) -> Option<NonNull<u8>>,
+    /// Takes what `allocate` returned.
+    pub free: unsafe fn(NonNull<u8>),
+}
+
+static SOURCE: OnceLock<Source> = OnceLock::new();
+
+impl Source {
+    /// Serves all later regions, unless another source does already.
+    ///
+    /// # Safety
+    /// `allocate` returns zeroes of that size and alignment, which are the caller's until `free`.
+    pub unsafe fn install(self) {
+        let _ = SOURCE.set(self);
+    }
+}
+
+enum Owner {
+    Kernel,
+    Source(&'static Source),
+    Foreign,
+}
+
 /// Memory that is registered in every domain until this is dropped.
 pub struct Region {
     record: Arc<Record>,
-    is_ours: bool,
+    owner: Owner,
 }
 
 impl Region {
@@ -91,6 +118,11 @@ impl Region {
         let len = len.checked_next_multiple_of(UNIT);
         let len = len.filter(|&len| len <= isize::MAX as usize - UNIT);
         let len = len.ok_or(io::ErrorKind::OutOfMemory)?;
+        if let Some(source) = SOURCE.get()
+            && let Some(start) = (source.allocate)(len, UNIT)
+        {
+            return Self::enter(start, len, Owner::Source(source));
+        }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the mapping is new, and only its own two ends are unmapped, to align it.
         let start = unsafe {
@@ -103,7 +135,7 @@ impl Region {
             let _ = mm::munmap(start.byte_add(len), UNIT - before);
             NonNull::new_unchecked(start.cast())
         };
-        Self::enter(start, len, true)
+        Self::enter(start, len, Owner::Kernel)
     }
 
     /// Enters memory that something else owns, such as SPDK's heap.
@@ -111,14 +143,14 @@ impl Region {
     /// # Safety
     /// The memory stays mapped until the region is dropped, and overlaps no other region.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize) -> io::Result<Self> {
-        Self::enter(start, len, false)
+        Self::enter(start, len, Owner::Foreign)
     }
 
-    fn enter(start: NonNull<u8>, len: usize, is_ours: bool) -> io::Result<Self> {
+    fn enter(start: NonNull<u8>, len: usize, owner: Owner) -> io::Result<Self> {
         let keys = [const { AtomicU64::new(NO_KEY) }; MOST_DOMAINS];
         let record = Arc::new(Record { start, len, keys });
         // On failure this is dropped after the lock, and undoes what was done.
-        let region = Self { record, is_ours };
+        let region = Self { record, owner };
         let mut registry = registry();
         for (&slot, registrar) in &mut registry.registrars {
             region.record.register(slot, &mut **registrar)?;
@@ -153,9 +185,13 @@ impl Drop for Region {
             self.record.unregister(slot, &mut **registrar);
         }
         drop(registry);
-        if self.is_ours {
-            // SAFETY: `map` mapped this, and whatever points into it keeps the region alive.
-            let _ = unsafe { mm::munmap(self.start().as_ptr().cast(), self.size()) };
+        // SAFETY: `map` got this from its owner, and whatever points into it keeps the region alive.
+        unsafe {
+            match self.owner {
+                Owner::Kernel => drop(mm::munmap(self.start().as_ptr().cast(), self.size())),
+                Owner::Source(source) => (source.free)(self.start()),
+                Owner::Foreign => {}
+            }
         }
     }
 }

@@ -111,6 +111,15 @@ pub fn is_os_thread() -> bool {
     context::with_core(|core| core.is_none())
 }
 
+/// Runs `f` where it cannot park: for a thread, on its reactor's own stack (invariant 7).
+#[inline]
+pub fn in_scheduler_context<R>(f: impl FnOnce() -> R) -> R {
+    match crate::sched::Running::thread() {
+        Some(thread) => thread.in_scheduler_context(f),
+        None => f(),
+    }
+}
+
 /// Counts `calls` blocking calls against the current thread's budget, and yields when that is
 /// used up (invariant 8).
 #[inline(always)]

@@ -88,8 +88,9 @@ impl Class {
         self.0.id
     }
 
+    /// The runtime that the class belongs to.
     #[inline]
-    pub(crate) fn runtime(&self) -> &Handle {
+    pub fn runtime(&self) -> &Handle {
         &self.0.runtime
     }
 

@@ -103,7 +103,12 @@ impl RuntimeBuilder {
     /// # Errors
     /// If a setting is out of range, a CPU is not allowed, the pool cannot be guarded within
     /// `vm.max_map_count`, or the kernel refuses a thread or a descriptor.
-    pub fn build(mut self) -> Result<Runtime, Error> {
+    pub fn build(self) -> Result<Runtime, Error> {
+        self.build_with(launch::on_std_threads)
+    }
+
+    #[doc(hidden)]
+    pub fn build_with(mut self, launcher: impl launch::Launcher) -> Result<Runtime, Error> {
         let allowed = allowed_cpus()?;
         let cores = self.cores.take().unwrap_or_else(|| allowed.clone());
         if cores.is_empty() {
@@ -114,7 +119,7 @@ impl RuntimeBuilder {
         }
         self.check(cores.len())?;
         self.stack_size = self.stack_size.next_multiple_of(memory::page_size());
-        let handle: Handle = launch::start(self, cores, allowed)?;
+        let handle: Handle = launch::start(self, cores, allowed, launcher)?;
         Ok(Runtime { handle })
     }
 

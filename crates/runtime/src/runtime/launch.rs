@@ -24,35 +24,65 @@ type Offer = Result<(Door, Vec<Producer<Task>>), Error>;
 /// What a reactor needs from the others.
 type Outfit = (Handle, Vec<Option<Producer<Task>>>, Arc<Spare>);
 
+/// The whole life of one reactor, to be run on an OS thread that it may pin.
+pub type ReactorBody = Box<dyn FnOnce() + Send>;
+
+/// Gives each reactor an OS thread, and returns those that a shutdown must join. It gets the
+/// reactors' CPUs, and every CPU that the process may use. A body that it drops ends the launch.
+pub trait Launcher:
+    FnOnce(&[usize], &[usize], Vec<ReactorBody>) -> Result<Vec<JoinHandle<()>>, Error>
+{
+}
+
+impl<F> Launcher for F where
+    F: FnOnce(&[usize], &[usize], Vec<ReactorBody>) -> Result<Vec<JoinHandle<()>>, Error>
+{
+}
+
+pub(super) fn on_std_threads(
+    _: &[usize],
+    _: &[usize],
+    bodies: Vec<ReactorBody>,
+) -> Result<Vec<JoinHandle<()>>, Error> {
+    let start = |(index, body)| {
+        let builder = thread::Builder::new().name(format!("rmi-reactor-{index}"));
+        builder
+            .spawn(body)
+            .map_err(|error| Error::os(format!("start reactor {index}"), error))
+    };
+    bodies.into_iter().enumerate().map(start).collect()
+}
+
 pub(super) fn start(
     settings: RuntimeBuilder,
     cores: Vec<usize>,
     allowed_cpus: Vec<usize>,
+    launcher: impl Launcher,
 ) -> Result<Handle, Error> {
     let reactors = cores.len();
-    let mut os_threads: Vec<JoinHandle<()>> = Vec::new();
-    let (mut doors, mut lanes, mut outfitters) = (Vec::new(), Vec::new(), Vec::new());
-    let started = cores.iter().enumerate().try_for_each(|(index, &core)| {
+    let (mut bodies, mut offers, mut outfitters) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, &core) in cores.iter().enumerate() {
         let (offer, offered) = mpsc::channel();
         let (outfitter, outfit) = mpsc::channel();
-        let os_thread = thread::Builder::new()
-            .name(format!("rmi-reactor-{index}"))
-            .spawn(move || reactor_main(index, core, reactors, &offer, &outfit))
-            .map_err(|error| Error::os(format!("start reactor {index}"), error))?;
-        os_threads.push(os_thread);
+        let body = move || reactor_main(index, core, reactors, &offer, &outfit);
+        bodies.push(Box::new(body) as ReactorBody);
+        offers.push(offered);
         outfitters.push(outfitter);
-        let (door, producers) = offered.recv().expect("a reactor makes an offer")?;
-        doors.push(door);
-        lanes.push(producers);
-        Ok(())
-    });
-    if let Err(error) = started {
-        drop(outfitters);
-        os_threads
-            .into_iter()
-            .for_each(|thread| drop(thread.join()));
-        return Err(error);
     }
+    let os_threads = launcher(&cores, &allowed_cpus, bodies)?;
+    let offers = offers
+        .iter()
+        .map(|offered| offered.recv().unwrap_or(Err(Error::ShutDown)));
+    let (doors, lanes) = match offers.collect() {
+        Ok(offers) => offers,
+        Err(error) => {
+            drop(outfitters);
+            os_threads
+                .into_iter()
+                .for_each(|thread| drop(thread.join()));
+            return Err(error);
+        }
+    };
 
     let mut shared = Shared::new(settings, cores, allowed_cpus, doors);
     shared.os_threads = os_threads.into();

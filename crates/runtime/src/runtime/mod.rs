@@ -13,6 +13,7 @@ use std::time::Duration;
 
 pub use builder::RuntimeBuilder;
 pub use handle::Handle;
+pub use launch::ReactorBody;
 pub(crate) use life::Phase;
 pub(crate) use shared::Shared;
 

@@ -19,8 +19,8 @@ use rmi_runtime::raw::pin_to;
 use serde::Serialize;
 
 use crate::Failure;
-use crate::values::{self, Cores};
 use fabrics::{Message, Port};
+use rmi_values::{self as values, Cores};
 
 const ROUNDS: usize = 60;
 const TRIPS_PER_ROUND: usize = 2000;

@@ -1,0 +1,245 @@
+//! Opening, describing and closing a bdev. SPDK's side of that happens on the app thread.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_void};
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use rmi_block::block::{DeviceId, Durability, Error, ErrorKind, Info, Result};
+use rmi_sync::IVar;
+
+use crate::channels::Channels;
+use crate::dispatch::on_app_thread;
+use crate::dma::Needs;
+use crate::host::host;
+use crate::status::Status;
+use crate::{export, framework, sys};
+
+pub(crate) struct Descriptor {
+    /// Valid until the channels have been released.
+    pub(super) raw: *mut sys::spdk_bdev_desc,
+    pub(crate) name: String,
+    pub(super) info: Info,
+    pub(super) size: AtomicU64,
+    pub(super) can_unmap: bool,
+    pub(super) can_reset: bool,
+    pub(super) can_flush: bool,
+    pub(super) needs: Needs,
+    pub(super) channels: Arc<Channels>,
+    events: *mut Events,
+    is_closing: AtomicBool,
+    pub(super) is_closed: IVar<()>,
+    /// What to do on the app thread when the bdev is removed.
+    pub(crate) on_removal: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+}
+
+// SAFETY: SPDK lets any of its threads use a descriptor, and it is closed on the one that opened it.
+unsafe impl Send for Descriptor {}
+// SAFETY: the same.
+unsafe impl Sync for Descriptor {}
+
+/// The argument of the event callback. SPDK has it from the opening until the closing.
+type Events = OnceLock<Arc<Descriptor>>;
+
+unsafe extern "C" fn on_event(
+    event: sys::spdk_bdev_event_type,
+    bdev: *mut sys::spdk_bdev,
+    events: *mut c_void,
+) {
+    // SAFETY: SPDK sends no event after the closing, which frees the argument.
+    let Some(descriptor) = unsafe { &*events.cast::<Events>() }.get() else {
+        return;
+    };
+    if event == sys::SPDK_BDEV_EVENT_RESIZE {
+        // SAFETY: the bdev is open.
+        let blocks = unsafe { sys::spdk_bdev_get_num_blocks(bdev) };
+        descriptor
+            .size
+            .store(blocks * u64::from(descriptor.info.block_size), Relaxed);
+    } else if event == sys::SPDK_BDEV_EVENT_REMOVE {
+        descriptor.close();
+        let hooks = std::mem::take(
+            &mut *descriptor
+                .on_removal
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+        hooks.into_iter().for_each(|hook| hook());
+    }
+}
+
+impl Descriptor {
+    #[track_caller]
+    pub(super) fn open(name: &str, writes: bool) -> Result<Arc<Self>> {
+        let failed = |kind, cause: &str| {
+            Error::new(kind, format!("could not open the bdev `{name}`: {cause}"))
+        };
+        let c_name =
+            CString::new(name).map_err(|_| failed(ErrorKind::InvalidInput, "a name has no NUL"))?;
+        let reactors = host()?.seats.len();
+        let attempt = || {
+            framework::check_running()?;
+            // SAFETY: this is the app thread, and the bdev layer is running.
+            Ok(unsafe { Self::open_here(&c_name, writes, reactors) })
+        };
+        let mut opened = on_app_thread(attempt).flatten()?;
+        if opened
+            .as_ref()
+            .is_err_and(|&status| status == -libc::ENODEV)
+        {
+            // It may be one that a module is about to find on another bdev.
+            framework::wait_for_examine()?;
+            opened = on_app_thread(attempt).flatten()?;
+        }
+        opened.map_err(|status| match -status {
+            libc::ENODEV => failed(
+                ErrorKind::Offline,
+                "there is none; `bdev_get_bdevs` lists them",
+            ),
+            libc::EPERM => failed(ErrorKind::Busy, "it has been claimed; open it read-only"),
+            libc::ENOTSUP => failed(
+                ErrorKind::Unsupported,
+                "it is zoned, or has metadata between its blocks",
+            ),
+            _ => failed(
+                ErrorKind::Io,
+                &std::io::Error::from_raw_os_error(-status).to_string(),
+            ),
+        })
+    }
+
+    /// # Safety
+    /// The caller is the app thread, and the bdev layer is running.
+    unsafe fn open_here(name: &CStr, writes: bool, reactors: usize) -> Result<Arc<Self>, i32> {
+        let (events, mut raw) = (Box::into_raw(Box::new(Events::new())), ptr::null_mut());
+        // SAFETY: the argument is freed only if there is no descriptor, and the bdev stays while
+        // there is one.
+        unsafe {
+            let mut status = sys::spdk_bdev_open_ext(
+                name.as_ptr(),
+                writes,
+                Some(on_event),
+                events.cast(),
+                &mut raw,
+            );
+            let bdev = if status == 0 {
+                sys::spdk_bdev_desc_get_bdev(raw)
+            } else {
+                ptr::null_mut()
+            };
+            if status == 0
+                && (sys::spdk_bdev_is_zoned(bdev) || sys::spdk_bdev_is_md_interleaved(bdev))
+            {
+                sys::spdk_bdev_close(raw);
+                status = -libc::ENOTSUP;
+            }
+            if status != 0 {
+                drop(Box::from_raw(events));
+                return Err(status);
+            }
+            let supports = |kind| sys::spdk_bdev_io_type_supported(bdev, kind);
+            let info = describe(bdev);
+            let descriptor = Arc::new(Self {
+                raw,
+                name: CStr::from_ptr(sys::spdk_bdev_get_name(bdev))
+                    .to_string_lossy()
+                    .into_owned(),
+                info: info.with_read_only(!writes || !supports(sys::SPDK_BDEV_IO_TYPE_WRITE)),
+                size: AtomicU64::new(info.size),
+                can_unmap: supports(sys::SPDK_BDEV_IO_TYPE_UNMAP),
+                can_reset: supports(sys::SPDK_BDEV_IO_TYPE_RESET),
+                can_flush: supports(sys::SPDK_BDEV_IO_TYPE_FLUSH),
+                // NVMe addresses words.
+                needs: Needs::new(sys::spdk_bdev_get_buf_align(bdev).max(4)),
+                channels: Channels::new(reactors),
+                is_closing: AtomicBool::new(false),
+                is_closed: IVar::new(),
+                on_removal: Mutex::default(),
+                events,
+            });
+            (*events).get_or_init(|| Arc::clone(&descriptor));
+            Ok(descriptor)
+        }
+    }
+
+    /// Keeps others from writing to the bdev until it is closed.
+    ///
+    /// # Safety
+    /// The caller is the app thread.
+    pub(crate) unsafe fn claim(&self, module: *mut sys::spdk_bdev_module) -> Result<()> {
+        let kind = match self.info.read_only {
+            true => sys::SPDK_BDEV_CLAIM_READ_MANY_WRITE_NONE,
+            false => sys::SPDK_BDEV_CLAIM_READ_MANY_WRITE_ONE,
+        };
+        let status = match self.is_closing.load(Relaxed) {
+            true => -libc::ENODEV,
+            // SAFETY: only the app thread closes it.
+            false => unsafe {
+                sys::spdk_bdev_module_claim_bdev_desc(self.raw, kind, ptr::null_mut(), module)
+            },
+        };
+        Status(status).check().map_err(|_| {
+            let cause = "it has been removed, or something else has it open for writing";
+            Error::new(
+                ErrorKind::Busy,
+                format!("could not claim the bdev `{}`: {cause}", self.name),
+            )
+        })
+    }
+
+    /// Whether the bdev is being removed. The event that says so comes after the first aborts.
+    pub(super) fn is_going(&self) -> bool {
+        // SAFETY: only the app thread closes the descriptor, and changes the bdev's status.
+        let look = || unsafe {
+            self.is_closing.load(Relaxed)
+                || (*sys::spdk_bdev_desc_get_bdev(self.raw)).internal.status
+                    != sys::SPDK_BDEV_STATUS_READY
+        };
+        on_app_thread(look).unwrap_or(true)
+    }
+
+    /// Lets the requests in flight finish, refuses others, and then closes. Never parks.
+    pub(super) fn close(self: &Arc<Self>) {
+        if !self.is_closing.swap(true, AcqRel) {
+            let this = Arc::clone(self);
+            self.channels.close(move || {
+                // SAFETY: this runs once, on the app thread, and no reactor uses the descriptor.
+                unsafe {
+                    sys::spdk_bdev_close(this.raw);
+                    drop(Box::from_raw(this.events));
+                }
+                let _ = this.is_closed.write(());
+            });
+        }
+    }
+}
+
+/// # Safety
+/// The caller is the app thread, and has the bdev open.
+unsafe fn describe(bdev: *mut sys::spdk_bdev) -> Info {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let block = sys::spdk_bdev_get_block_size(bdev);
+        let id = DeviceId::from_bytes((*sys::spdk_bdev_get_uuid(bdev)).u.raw);
+        let durability = match CStr::from_ptr(sys::spdk_bdev_get_module_name(bdev)).to_bytes() {
+            _ if let Some(ours) = export::info_of(bdev) => ours.durability,
+            b"malloc" | b"null" => Durability::Volatile,
+            // The flag for a write cache is no guide: lvol and uring clear it, and do cache.
+            _ if !sys::spdk_bdev_io_type_supported(bdev, sys::SPDK_BDEV_IO_TYPE_FLUSH) => {
+                Durability::Unflushable
+            }
+            b"aio" | b"rbd" => Durability::OnFlush,
+            // Any other may have an NVMe bdev below it.
+            _ if !framework::sends_nvme_flushes() => Durability::Unflushable,
+            _ => Durability::OnFlush,
+        };
+        Info::new(
+            id,
+            sys::spdk_bdev_get_num_blocks(bdev) * u64::from(block),
+            block,
+        )
+        .with_durability(durability)
+    }
+}

@@ -1,0 +1,80 @@
+//! Any bdev as a `BlockDevice`.
+
+mod descriptor;
+mod requests;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use descriptor::Descriptor;
+use rmi_block::block::Result;
+
+use crate::handles::Listing;
+
+/// An open bdev. It is a `BlockDevice`, which any thread may use.
+///
+/// Each reactor has a channel of its own to it. From an OS thread or another runtime a call is
+/// forwarded to a reactor, and in scheduler context it panics.
+///
+/// If the bdev is deleted, calls fail with `Offline`, and the handle does not hold the deletion up.
+/// Its info follows a resize. A bdev that cannot flush is `Unflushable`. Once a thread's token is
+/// cancelled its reads fail; a request that has begun is never given up.
+///
+/// Dropping the handle parks until the bdev is closed, where it can.
+pub struct Bdev {
+    pub(crate) descriptor: Arc<Descriptor>,
+    _listing: Listing,
+}
+
+impl Bdev {
+    /// Opens the bdev with this name, alias or UUID, for reading and writing. Parks.
+    ///
+    /// # Errors
+    /// `Offline` if there is none, and `Busy` if it has been claimed. `Unsupported` if it is zoned,
+    /// or has metadata between its blocks.
+    #[track_caller]
+    pub fn open(name: &str) -> Result<Self> {
+        Self::new(name, true)
+    }
+
+    /// Like [`open`](Self::open), for reading only. That works on a claimed bdev too.
+    #[track_caller]
+    pub fn open_read_only(name: &str) -> Result<Self> {
+        Self::new(name, false)
+    }
+
+    #[track_caller]
+    fn new(name: &str, writes: bool) -> Result<Self> {
+        let descriptor = Descriptor::open(name, writes)?;
+        Ok(Self {
+            _listing: Listing::new("the bdev", &descriptor.name),
+            descriptor,
+        })
+    }
+
+    /// The bdev's own name.
+    pub fn name(&self) -> &str {
+        &self.descriptor.name
+    }
+
+    /// How many requests were copied, because their memory was not registered or not aligned. That
+    /// of an `IoBuf`, and of a request from SPDK, is both.
+    pub fn bounces(&self) -> u64 {
+        self.descriptor.needs.bounces()
+    }
+}
+
+impl Drop for Bdev {
+    fn drop(&mut self) {
+        self.descriptor.close();
+        if rmi_runtime::raw::may_park() {
+            self.descriptor.is_closed.read();
+        }
+    }
+}
+
+impl fmt::Debug for Bdev {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Bdev").field(&self.name()).finish()
+    }
+}

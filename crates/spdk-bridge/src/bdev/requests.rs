@@ -1,0 +1,242 @@
+//! Requests to a bdev.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rmi_block::block::{
+    BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
+};
+use rmi_io::{Bufs, BufsMut};
+use rmi_runtime::raw::{Wait, is_cancelled};
+
+use super::Bdev;
+use crate::channels::Channel;
+use crate::completion::{complete, submit};
+use crate::dispatch::on_a_reactor;
+use crate::status::Status;
+use crate::sys;
+
+/// Longer requests are made in parts, which bounds a bounce and what a driver has to queue.
+const LONGEST: usize = 1 << 20;
+
+const DONE: sys::spdk_bdev_io_completion_cb = Some(on_done);
+
+unsafe extern "C" fn on_done(
+    request: *mut sys::spdk_bdev_io,
+    has_succeeded: bool,
+    argument: *mut c_void,
+) {
+    let (mut word, mut code_type, mut code, mut errno) = (0, 0, 0, 0);
+    // SAFETY: the request is ours to free, and completes on the thread that made it, which never
+    // leaves its reactor.
+    unsafe {
+        if !has_succeeded {
+            sys::spdk_bdev_io_get_nvme_status(request, &mut word, &mut code_type, &mut code);
+            sys::spdk_bdev_io_get_aio_status(request, &mut errno);
+        }
+        sys::spdk_bdev_free_io(request);
+        let nvme = Status::nvme(code_type as u8, code as u8);
+        let has_nvme_status = errno == -libc::EIO && nvme != Status::OK;
+        complete(argument, if has_nvme_status { nvme } else { Status(errno) });
+    }
+}
+
+impl Bdev {
+    /// `start` gets the descriptor, the channel and the callback's argument.
+    #[inline]
+    fn request(
+        &self,
+        reason: &'static &'static str,
+        mut start: impl FnMut(*mut sys::spdk_bdev_desc, Channel, *mut c_void) -> c_int,
+    ) -> Result<()> {
+        let (raw, wait) = (self.descriptor.raw, Wait::new(reason));
+        // SAFETY: the descriptor is open until every reactor has closed its slot.
+        let open = || unsafe { sys::spdk_bdev_get_io_channel(raw) };
+        let call = |channel| submit(&wait, |argument| start(raw, channel, argument)).check();
+        match self.descriptor.channels.with(&wait, open, call) {
+            Some(Ok(())) => Ok(()),
+            outcome => Err(self.explain(outcome.and_then(Result::err))),
+        }
+    }
+
+    /// A removal aborts the requests that are queued.
+    #[cold]
+    fn explain(&self, error: Option<Error>) -> Error {
+        error
+            .filter(|error| error.kind() != ErrorKind::Cancelled || !self.descriptor.is_going())
+            .unwrap_or_else(|| {
+                Error::new(
+                    ErrorKind::Offline,
+                    format!("the bdev `{}` has been removed", self.name()),
+                )
+            })
+    }
+
+    #[inline]
+    fn blocks(&self, bytes: u64) -> u64 {
+        match self.descriptor.info.block_size {
+            block if block.is_power_of_two() => bytes >> block.trailing_zeros(),
+            block => bytes / u64::from(block),
+        }
+    }
+
+    #[inline]
+    fn block_size(&self) -> usize {
+        self.descriptor.info.block_size as usize
+    }
+
+    fn part_size(&self) -> usize {
+        LONGEST.next_multiple_of(self.block_size())
+    }
+
+    #[inline]
+    fn read_part(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        let (first, count) = (self.blocks(offset), self.blocks(into.len() as u64));
+        self.descriptor
+            .needs
+            .lend_mut(into, self.block_size(), |segments| {
+                // SAFETY: the segments are ours until the completion (invariant 6).
+                self.request(&"Bdev::read", |raw, channel, argument| unsafe {
+                    let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
+                    sys::spdk_bdev_readv_blocks(
+                        raw, channel, start, len, first, count, DONE, argument,
+                    )
+                })
+            })
+    }
+
+    #[inline]
+    fn write_part(&self, offset: u64, from: Bufs<'_>) -> Result<()> {
+        let (first, count) = (self.blocks(offset), self.blocks(from.len() as u64));
+        self.descriptor
+            .needs
+            .lend(from, self.block_size(), |segments| {
+                // SAFETY: as for a read. A bdev changes data only to fill in metadata between blocks.
+                self.request(&"Bdev::write", |raw, channel, argument| unsafe {
+                    let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
+                    sys::spdk_bdev_writev_blocks(
+                        raw, channel, start, len, first, count, DONE, argument,
+                    )
+                })
+            })
+    }
+
+    /// Some modules limit the length of a request without data, and do not say so.
+    fn in_ranges(
+        &self,
+        offset: u64,
+        len: u64,
+        request: impl Fn(u64, u64) -> Result<()> + Sync,
+    ) -> Result<()> {
+        const MOST_BLOCKS: u64 = 1 << 16;
+        let (first, end) = (self.blocks(offset), self.blocks(offset + len));
+        let mut starts = (first..end).step_by(MOST_BLOCKS as usize);
+        on_a_reactor(|_| starts.try_for_each(|start| request(start, MOST_BLOCKS.min(end - start))))
+    }
+
+    /// The bdev layer has no forced unit access.
+    #[inline]
+    fn flush_if(&self, fua: bool) -> Result<()> {
+        if fua { self.flush() } else { Ok(()) }
+    }
+}
+
+impl BlockDevice for Bdev {
+    #[inline]
+    fn info(&self) -> Info {
+        self.descriptor
+            .info
+            .with_size(self.descriptor.size.load(Relaxed))
+    }
+
+    #[inline]
+    fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        self.info().check_read(offset, into.len())?;
+        if is_cancelled() {
+            return Err(ErrorKind::Cancelled.into());
+        }
+        on_a_reactor(|_| match into.len() {
+            1..=LONGEST => self.read_part(offset, into),
+            _ => {
+                let mut parts = (offset..)
+                    .step_by(self.part_size())
+                    .zip(into.chunks(self.part_size()));
+                parts.try_for_each(|(at, part)| self.read_part(at, part))
+            }
+        })
+    }
+
+    #[inline]
+    fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
+        self.info().check_write(offset, from.len())?;
+        on_a_reactor(|_| match from.len() {
+            1..=LONGEST => self.write_part(offset, from),
+            _ => {
+                let mut parts = (offset..)
+                    .step_by(self.part_size())
+                    .zip(from.chunks(self.part_size()));
+                parts.try_for_each(|(at, part)| self.write_part(at, part))
+            }
+        })?;
+        self.flush_if(options.fua)
+    }
+
+    fn flush(&self) -> Result<()> {
+        let info = self.info();
+        if info.read_only || info.durability == Durability::Volatile && !self.descriptor.can_flush {
+            return Ok(());
+        }
+        if info.durability == Durability::Unflushable {
+            let message = format!(
+                "the bdev `{}` cannot flush, so its writes are not durable",
+                self.name()
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let count = self.blocks(info.size);
+        on_a_reactor(|_| {
+            // SAFETY: the request borrows nothing.
+            self.request(&"Bdev::flush", |raw, channel, argument| unsafe {
+                sys::spdk_bdev_flush_blocks(raw, channel, 0, count, DONE, argument)
+            })
+        })
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> Result<()> {
+        self.info().check_change(offset, len)?;
+        self.in_ranges(
+            offset,
+            if self.descriptor.can_unmap { len } else { 0 },
+            |first, count| {
+                // SAFETY: the request borrows nothing.
+                self.request(&"Bdev::discard", |raw, channel, argument| unsafe {
+                    sys::spdk_bdev_unmap_blocks(raw, channel, first, count, DONE, argument)
+                })
+            },
+        )
+    }
+
+    fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.info().check_change(offset, len)?;
+        self.in_ranges(offset, len, |first, count| {
+            // SAFETY: the request borrows nothing.
+            self.request(&"Bdev::write_zeroes", |raw, channel, argument| unsafe {
+                sys::spdk_bdev_write_zeroes_blocks(raw, channel, first, count, DONE, argument)
+            })
+        })?;
+        self.flush_if(options.fua)
+    }
+
+    fn reset(&self) -> Result<()> {
+        if !self.descriptor.can_reset {
+            return Ok(());
+        }
+        on_a_reactor(|_| {
+            // SAFETY: the request borrows nothing.
+            self.request(&"Bdev::reset", |raw, channel, argument| unsafe {
+                sys::spdk_bdev_reset(raw, channel, DONE, argument)
+            })
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! SPDK's settings, and its start.
+
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rmi_runtime::RuntimeBuilder;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::config::Config;
+use crate::rpc::{self, Method, MethodResult};
+use crate::{Error, Spdk, env, framework, host, layout, log};
+
+/// The settings of [`Spdk`].
+#[derive(Debug, Default)]
+#[must_use]
+pub struct SpdkBuilder {
+    pub(crate) runtime: RuntimeBuilder,
+    pub(crate) env: env::Settings,
+    pub(crate) config: Option<PathBuf>,
+    pub(crate) rpc_socket: Option<PathBuf>,
+    pub(crate) methods: Vec<Method>,
+}
+
+impl SpdkBuilder {
+    /// Sets the cores and the runtime's other settings. SPDK's app thread is on the first core.
+    pub fn runtime(mut self, runtime: RuntimeBuilder) -> Self {
+        self.runtime = runtime;
+        self
+    }
+
+    /// Applies one of SPDK's JSON configuration files at the start.
+    pub fn config_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config = Some(path.into());
+        self
+    }
+
+    /// Answers JSON-RPC on this Unix socket, as for SPDK's `rpc.py`. By default there is none.
+    pub fn rpc_socket(mut self, path: impl Into<PathBuf>) -> Self {
+        self.rpc_socket = Some(path.into());
+        self
+    }
+
+    /// The memory that DPDK takes at the start. Without huge pages it is all that SPDK's pools and
+    /// malloc bdevs can have, and the default is 1 GiB.
+    pub fn memory(mut self, bytes: usize) -> Self {
+        self.env.memory = Some(bytes);
+        self
+    }
+
+    /// Insists on huge pages, or does without. By default they are used if the process is root's
+    /// and 512 MiB of them are free, and otherwise a warning says why not.
+    pub fn huge_pages(mut self, huge_pages: bool) -> Self {
+        self.env.huge_pages = Some(huge_pages);
+        self
+    }
+
+    /// Whether DPDK may use PCI devices that are bound to it. By default it may.
+    pub fn pci(mut self, pci: bool) -> Self {
+        self.env.no_pci = !pci;
+        self
+    }
+
+    /// Adds an RPC method, for the socket, configuration files and [`rpc::call`].
+    ///
+    /// Each call runs on a thread, and may park. A result of `()` is sent as `true`, as SPDK's are.
+    /// An error or a panic is sent as an error.
+    pub fn rpc_method<P, R>(
+        mut self,
+        name: impl Into<String>,
+        handler: impl Fn(P) -> MethodResult<R> + Send + Sync + 'static,
+    ) -> Self
+    where
+        P: DeserializeOwned,
+        R: Serialize,
+    {
+        self.methods.push(Method::new(name.into(), handler));
+        self
+    }
+
+    /// Starts DPDK, the reactors and SPDK's subsystems, and applies the configuration. Blocks.
+    ///
+    /// # Errors
+    /// If any of that fails, or SPDK has been started in this process before. A start that failed
+    /// counts too, unless its fault was in the runtime's settings or the syntax of the file.
+    pub fn start(self) -> Result<Spdk, Error> {
+        static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+        let Self {
+            runtime,
+            env,
+            config,
+            rpc_socket,
+            methods,
+        } = self;
+        let config = config
+            .as_deref()
+            .map_or_else(|| Ok(Config::default()), Config::read)?;
+        let (mut lcores, mut allowed_cpus, mut failure) = (Vec::new(), Vec::new(), None);
+        let runtime = runtime.build_with(|cpus: &[usize], allowed: &[usize], bodies| {
+            allowed_cpus = allowed.to_vec();
+            let launch = || {
+                let too_many = || {
+                    Error::start(
+                        "give each reactor an lcore",
+                        "DPDK has 128; use fewer cores",
+                    )
+                };
+                lcores = layout::lcores(cpus).ok_or_else(too_many)?;
+                if HAS_STARTED.swap(true, SeqCst) {
+                    return Err(Error::AlreadyStarted);
+                }
+                log::install();
+                rpc::register_built_in()?;
+                env::load_modules()?;
+                rpc::register(methods)?;
+                env::launch(env, lcores.clone(), cpus.to_vec(), allowed.to_vec(), bodies)
+            };
+            let launched = launch().map_err(|error| failure = Some(error));
+            launched
+                .map(|main| vec![main])
+                .map_err(|()| rmi_runtime::Error::ShutDown)
+        });
+        let runtime = runtime.map_err(|error| failure.unwrap_or(error.into()))?;
+        host::start(runtime.handle(), &lcores, allowed_cpus)?;
+        // From here on, dropping it stops what has been started.
+        let spdk = Spdk::new(runtime);
+        rpc::open_private_socket()?;
+        framework::start(&config)?;
+        rpc_socket
+            .as_deref()
+            .map_or(Ok(()), rpc::open_public_socket)?;
+        Ok(spdk)
+    }
+}

@@ -1,0 +1,126 @@
+//! Starting and stopping SPDK's subsystems, in the order that `spdk_tgt` has.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use serde_json::Value;
+
+use crate::config::{Call, Config};
+use crate::dispatch::{self, Done, call, on_app_thread};
+use crate::log::Mark;
+use crate::{Error, export, rpc, sys};
+
+/// `spdk_tgt` has these, and so the files that it saves do. They cannot be hosted.
+const LEFT_OUT: &[&str] = &[
+    "scheduler",
+    "vhost_blk",
+    "vhost_scsi",
+    "ublk",
+    "fsdev",
+    "vfio_user_target",
+];
+
+/// Only the app thread changes these.
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// On the app thread, the answer holds until the caller returns to SPDK.
+pub(crate) fn check_running() -> Result<(), Error> {
+    IS_RUNNING
+        .load(SeqCst)
+        .then_some(())
+        .ok_or(Error::NotRunning)
+}
+
+/// Parks until no module is examining a bdev.
+#[track_caller]
+pub(crate) fn wait_for_examine() -> Result<(), Error> {
+    call(|done| match check_running() {
+        // SAFETY: the bdev layer is running, and the callback takes the argument.
+        Ok(()) => drop(unsafe {
+            sys::spdk_bdev_wait_for_examine(Some(dispatch::finish), done.into_raw())
+        }),
+        Err(_) => done.finish(()),
+    })
+}
+
+fn nvme_options() -> sys::spdk_bdev_nvme_opts {
+    let mut options = sys::spdk_bdev_nvme_opts::default();
+    // SAFETY: SPDK writes within the size.
+    unsafe { sys::spdk_bdev_nvme_get_opts(&mut options, size_of::<sys::spdk_bdev_nvme_opts>()) };
+    options
+}
+
+/// Without this option, an NVMe bdev answers a flush and does not send it.
+pub(crate) fn sends_nvme_flushes() -> bool {
+    nvme_options().enable_flush
+}
+
+unsafe extern "C" fn on_started(status: c_int, done: *mut c_void) {
+    IS_RUNNING.store(status == 0, SeqCst);
+    // SAFETY: this is the app thread, and `start` passes a `Done<i32>`.
+    unsafe {
+        if status == 0 {
+            sys::spdk_rpc_set_state(sys::SPDK_RPC_RUNTIME);
+        }
+        Done::from_raw(done).finish(status);
+    }
+}
+
+/// Applies what the configuration has for the start, starts the subsystems, and applies the rest.
+pub(crate) fn start(config: &Config) -> Result<(), Error> {
+    let mut calls = Vec::new();
+    for call in &config.calls {
+        match rpc::is_for_the_start(&call.method) {
+            _ if LEFT_OUT.contains(&&*call.subsystem) => {
+                tracing::warn!(
+                    "skipping `{}`: the subsystem `{}` is not hosted",
+                    call.method,
+                    call.subsystem
+                );
+            }
+            Some(is_early) => calls.push((call, is_early)),
+            None => return Err(config.blame(call, rpc::no_such_method(&call.method))),
+        }
+    }
+    let apply = |is_early| {
+        let mut due = calls.iter().filter(|entry| entry.1 == is_early);
+        due.try_for_each(|(call, _)| apply(call).map_err(|error| config.blame(call, error)))
+    };
+    apply(true)?;
+    let mark = Mark::now();
+    // SAFETY: this is the app thread, SPDK copies the options, and the callback takes the argument.
+    let status: i32 = call(|done| unsafe {
+        // A file that `spdk_tgt` has saved turns it off, though nobody chose that.
+        let mut options = nvme_options();
+        options.enable_flush = true;
+        sys::spdk_bdev_nvme_set_opts(&options);
+        export::add_module();
+        HAS_BEGUN.store(true, SeqCst);
+        sys::spdk_subsystem_init(Some(on_started), done.into_raw());
+    })?;
+    if status != 0 {
+        return Err(Error::start(
+            "start SPDK's subsystems",
+            mark.explain("it may need more memory"),
+        ));
+    }
+    apply(false)
+}
+
+fn apply(call: &Call) -> Result<(), Error> {
+    rpc::call::<Value>(&call.method, &call.params).map(drop)
+}
+
+/// Parks until the targets have stopped, and every bdev has been removed.
+pub(crate) fn stop() -> Result<(), Error> {
+    if on_app_thread(|| (IS_RUNNING.store(false, SeqCst), HAS_BEGUN.load(SeqCst)).1)? {
+        // SAFETY: this is the app thread, and the callback takes the argument.
+        call::<()>(|done| unsafe {
+            sys::spdk_subsystem_fini(Some(dispatch::finish), done.into_raw())
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! SPDK, hosted on `rmi`'s reactors. It needs the feature `spdk`.
+//!
+//! [`Spdk`] is a runtime whose reactors are DPDK's lcores, and poll SPDK's threads. A process can
+//! start one, once.
+//!
+//! | Item | Use |
+//! | --- | --- |
+//! | [`Bdev`] | any bdev as a `BlockDevice` |
+//! | [`Registration`] | any `BlockDevice` as a bdev |
+//! | [`rpc`] | calling SPDK's RPC methods, and adding your own |
+//! | [`nvme`] | the NVMe driver, without the bdev layer |
+//! | [`accel`] | copy, CRC-32C, XOR, compression and AES-XTS |
+//! | [`call`], [`sys`] | any other call of SPDK's, made blocking |
+//! | [`target`] | a whole `spdk_tgt` as a function |
+#![cfg_attr(
+    not(feature = "spdk"),
+    allow(dead_code, rustdoc::broken_intra_doc_links)
+)]
+
+// These need no SPDK, and are always tested.
+mod config;
+mod error;
+mod layout;
+mod status;
+
+pub use error::Error;
+
+macro_rules! with_spdk {
+    ($($item:item)+) => {$(#[cfg(feature = "spdk")] $item)+};
+}
+
+#[cfg(feature = "spdk")]
+pub mod accel;
+#[cfg(feature = "spdk")]
+mod bdev;
+#[cfg(feature = "spdk")]
+mod builder;
+#[cfg(feature = "spdk")]
+mod channels;
+#[cfg(feature = "spdk")]
+mod completion;
+#[cfg(feature = "spdk")]
+mod dispatch;
+#[cfg(feature = "spdk")]
+mod dma;
+#[cfg(feature = "spdk")]
+mod env;
+#[cfg(feature = "spdk")]
+mod export;
+#[cfg(feature = "spdk")]
+mod framework;
+#[cfg(feature = "spdk")]
+mod handles;
+#[cfg(feature = "spdk")]
+mod host;
+#[cfg(feature = "spdk")]
+mod log;
+#[cfg(feature = "spdk")]
+pub mod nvme;
+#[cfg(feature = "spdk")]
+pub mod rpc;
+#[cfg(feature = "spdk")]
+mod spdk;
+#[cfg(feature = "spdk")]
+pub mod target;
+
+with_spdk! {
+    pub use bdev::Bdev;
+    pub use builder::SpdkBuilder;
+    pub use dispatch::{Done, call, call_here};
+    pub use export::{Registration, resize, unregister};
+    pub use rmi_spdk_sys as sys;
+    pub use spdk::Spdk;
+}

@@ -1,0 +1,266 @@
+//! A namespace as a `BlockDevice`.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use libc::iovec;
+use rmi_block::block::{
+    BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
+};
+use rmi_io::{Bufs, BufsMut, IoBuf};
+
+use super::attachment::Attachment;
+use super::queues::DONE;
+use crate::dispatch::on_a_reactor;
+use crate::dma::Needs;
+use crate::sys;
+
+/// A command counts its blocks in 16 bits.
+const MOST_BLOCKS: u64 = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(super) struct Facts {
+    raw: *mut sys::spdk_nvme_ns,
+    flags: u32,
+    longest: usize,
+}
+
+// SAFETY: a namespace only describes, and lives as long as its controller.
+unsafe impl Send for Facts {}
+// SAFETY: the same.
+unsafe impl Sync for Facts {}
+
+impl Facts {
+    /// # Safety
+    /// The controller is attached, and has this namespace.
+    pub(super) unsafe fn of(controller: *mut sys::spdk_nvme_ctrlr, id: u32) -> Self {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let raw = sys::spdk_nvme_ctrlr_get_ns(controller, id);
+            let longest = sys::spdk_nvme_ns_get_max_io_xfer_size(raw).min(1 << 20) as usize;
+            Self {
+                raw,
+                flags: sys::spdk_nvme_ns_get_flags(raw),
+                longest,
+            }
+        }
+    }
+}
+
+/// A namespace of a [`Controller`](super::Controller). It is a `BlockDevice`, whose flushes and
+/// forced writes are NVMe's own. It does not follow a resize, and does not reconnect.
+pub struct Namespace {
+    attachment: Arc<Attachment>,
+    facts: Facts,
+    info: Info,
+    needs: Needs,
+}
+
+fn flags(fua: bool) -> u32 {
+    const FUA: u32 = 1 << 30;
+    if fua { FUA } else { 0 }
+}
+
+impl Namespace {
+    pub(super) fn new(attachment: Arc<Attachment>, index: usize) -> Result<Self> {
+        let (identity, mut facts) = (
+            &attachment.identity.namespaces[index],
+            attachment.namespaces[index],
+        );
+        if identity.metadata_size > 0 {
+            let message = format!(
+                "the blocks of namespace {} have metadata; format it without",
+                identity.id
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let durability = if attachment.identity.has_write_cache {
+            Durability::OnFlush
+        } else {
+            Durability::OnWrite
+        };
+        let info = Info::new(identity.uuid.parse()?, identity.size, identity.block_size)
+            .with_durability(durability);
+        info.validate()?;
+        facts.longest =
+            (facts.longest / info.block_size as usize).max(1) * info.block_size as usize;
+        Ok(Self {
+            attachment,
+            facts,
+            info,
+            needs: Needs::new(4),
+        })
+    }
+
+    /// Like [`Bdev::bounces`](crate::Bdev::bounces).
+    pub fn bounces(&self) -> u64 {
+        self.needs.bounces()
+    }
+
+    fn has(&self, flag: sys::spdk_nvme_ns_flags) -> bool {
+        self.facts.flags & flag != 0
+    }
+
+    /// One command for each segment, since not every controller can gather. `flags` is `None` for a
+    /// read.
+    fn transfer(&self, offset: u64, segments: &[iovec], flags: Option<u32>) -> Result<()> {
+        let block = self.info.block_size as usize;
+        let mut first = offset / block as u64;
+        let start = if flags.is_some() {
+            sys::spdk_nvme_ns_cmd_write
+        } else {
+            sys::spdk_nvme_ns_cmd_read
+        };
+        segments.iter().try_for_each(|segment| {
+            let (at, count) = (first, (segment.iov_len / block) as u32);
+            first += u64::from(count);
+            // SAFETY: the segment is lent until the completion (invariant 6).
+            self.attachment
+                .queues
+                .request(&"an NVMe transfer", |pair, argument| unsafe {
+                    start(
+                        self.facts.raw,
+                        pair,
+                        segment.iov_base,
+                        at,
+                        count,
+                        DONE,
+                        argument,
+                        flags.unwrap_or(0),
+                    )
+                })
+        })
+    }
+
+    fn ranges(&self, offset: u64, len: u64, most: u64) -> impl Iterator<Item = (u64, u32)> + Send {
+        let block = u64::from(self.info.block_size);
+        let end = (offset + len) / block;
+        (offset / block..end)
+            .step_by(most as usize)
+            .map(move |first| (first, most.min(end - first) as u32))
+    }
+}
+
+impl BlockDevice for Namespace {
+    fn info(&self) -> Info {
+        self.info
+    }
+
+    fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        self.info.check_read(offset, into.len())?;
+        let (longest, block) = (self.facts.longest, self.info.block_size as usize);
+        let mut parts = (offset..).step_by(longest).zip(into.chunks(longest));
+        on_a_reactor(|_| {
+            parts.try_for_each(|(at, part)| {
+                self.needs
+                    .lend_mut(part, block, |it| self.transfer(at, it, None))
+            })
+        })
+    }
+
+    fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
+        self.info.check_write(offset, from.len())?;
+        let (longest, block) = (self.facts.longest, self.info.block_size as usize);
+        let (mut parts, flags) = (
+            (offset..).step_by(longest).zip(from.chunks(longest)),
+            Some(flags(options.fua)),
+        );
+        on_a_reactor(|_| {
+            parts.try_for_each(|(at, part)| {
+                self.needs
+                    .lend(part, block, |it| self.transfer(at, it, flags))
+            })
+        })
+    }
+
+    fn flush(&self) -> Result<()> {
+        on_a_reactor(|_| {
+            // SAFETY: the command borrows nothing.
+            self.attachment
+                .queues
+                .request(&"an NVMe flush", |pair, argument| unsafe {
+                    sys::spdk_nvme_ns_cmd_flush(self.facts.raw, pair, DONE, argument)
+                })
+        })
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> Result<()> {
+        self.info.check_change(offset, len)?;
+        let len = if self.has(sys::SPDK_NVME_NS_DEALLOCATE_SUPPORTED) {
+            len
+        } else {
+            0
+        };
+        on_a_reactor(|_| {
+            self.ranges(offset, len, 1 << 21)
+                .try_for_each(|(starting_lba, length)| {
+                    let range = sys::spdk_nvme_dsm_range {
+                        starting_lba,
+                        length,
+                        ..Default::default()
+                    };
+                    // SAFETY: the driver copies the range.
+                    self.attachment.queues.request(
+                        &"an NVMe deallocation",
+                        |pair, argument| unsafe {
+                            let kind = sys::SPDK_NVME_DSM_ATTR_DEALLOCATE;
+                            sys::spdk_nvme_ns_cmd_dataset_management(
+                                self.facts.raw,
+                                pair,
+                                kind,
+                                &range,
+                                1,
+                                DONE,
+                                argument,
+                            )
+                        },
+                    )
+                })
+        })
+    }
+
+    fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.info.check_change(offset, len)?;
+        let block = self.info.block_size as usize;
+        if self.has(sys::SPDK_NVME_NS_WRITE_ZEROES_SUPPORTED) {
+            on_a_reactor(|_| {
+                self.ranges(offset, len, MOST_BLOCKS)
+                    .try_for_each(|(first, count)| {
+                        // SAFETY: the command borrows nothing.
+                        self.attachment.queues.request(
+                            &"NVMe's write-zeroes",
+                            |pair, argument| unsafe {
+                                sys::spdk_nvme_ns_cmd_write_zeroes(
+                                    self.facts.raw,
+                                    pair,
+                                    first,
+                                    count,
+                                    DONE,
+                                    argument,
+                                    0,
+                                )
+                            },
+                        )
+                    })
+            })?;
+        } else {
+            let zeroes = IoBuf::try_new(self.facts.longest)?;
+            for (first, count) in self.ranges(offset, len, (zeroes.len() / block) as u64) {
+                self.write(
+                    first * block as u64,
+                    zeroes[..count as usize * block].into(),
+                    WriteOptions::new(),
+                )?;
+            }
+        }
+        // SPDK's own target ignores the flag on this command.
+        if options.fua { self.flush() } else { Ok(()) }
+    }
+}
+
+impl fmt::Debug for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Namespace").field(&self.info).finish()
+    }
+}

@@ -1,0 +1,135 @@
+//! A whole SPDK target as a function: `rmi target`, for your own crate.
+//!
+//! ```no_run
+//! # use rmi_spdk as spdk;
+//! fn main() -> std::process::ExitCode {
+//!     spdk::target::main(spdk::Spdk::builder().rpc_method("ping", |()| Ok("pong")))
+//! }
+//! ```
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Parser;
+use rmi_io::signal::{Signal, Signals};
+use rmi_values::Cores;
+
+use crate::{Error, SpdkBuilder};
+
+/// Run SPDK's targets and bdevs on rmi's reactors, as spdk_tgt does
+#[derive(Parser)]
+#[command(after_help = "\
+Examples:
+  rmi target --config target.json
+  rmi target -m 0x3 -r /tmp/spdk.sock --no-huge -s 2048
+
+It prints one line once the configuration is applied, and runs until SIGTERM or SIGINT.")]
+struct Options {
+    /// Apply this JSON configuration file
+    #[arg(short, long, visible_alias = "json", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Answer JSON-RPC on this socket [default: /var/tmp/spdk.sock]
+    #[arg(short, long, value_name = "PATH")]
+    rpc_socket: Option<PathBuf>,
+    /// CPUs to run on, such as 0x3, 0-1 or [0,1] [default: all allowed]
+    #[arg(short = 'm', long, visible_alias = "cpumask", value_name = "LIST", value_parser = rmi_values::cores)]
+    cores: Option<Cores>,
+    /// DPDK's memory, in MiB or with a suffix [default: 1024 without huge pages]
+    #[arg(short = 's', long, value_name = "SIZE", value_parser = memory)]
+    mem_size: Option<usize>,
+    /// Use ordinary memory even if there are huge pages
+    #[arg(long)]
+    no_huge: bool,
+    /// Leave PCI devices alone
+    #[arg(short = 'u', long)]
+    no_pci: bool,
+    /// Let idle reactors nap, which adds up to 0.2 ms to the next request
+    #[arg(long)]
+    nap: bool,
+    /// Give up a shutdown after this long
+    #[arg(long, value_name = "SECONDS", default_value = "30")]
+    shutdown_timeout: u64,
+}
+
+fn memory(text: &str) -> Result<usize, String> {
+    let is_bare = text.bytes().all(|byte| byte.is_ascii_digit());
+    let bytes = rmi_values::size(&if is_bare {
+        format!("{text}M")
+    } else {
+        text.to_owned()
+    })?;
+    Some(bytes)
+        .filter(|&bytes| bytes > 0)
+        .ok_or_else(|| "it must be more than 0".to_owned())
+}
+
+/// Reads the process's arguments, starts SPDK, serves until a signal, and stops. Blocks.
+///
+/// The arguments are those of `rmi target`, and override `builder`. The log goes to stderr, unless a
+/// `tracing` subscriber has been set. The status is 2 for a usage error, and 1 for any other.
+pub fn main(builder: SpdkBuilder) -> ExitCode {
+    main_with(builder, std::env::args_os())
+}
+
+/// Like [`main`], with these arguments. The first is the program's name.
+pub fn main_with(
+    builder: SpdkBuilder,
+    arguments: impl IntoIterator<Item = impl Into<OsString>>,
+) -> ExitCode {
+    let options = match Options::try_parse_from(arguments.into_iter().map(Into::into)) {
+        Ok(options) => options,
+        Err(error) => {
+            drop(error.print());
+            return ExitCode::from(error.exit_code() as u8);
+        }
+    };
+    drop(
+        tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false)
+            .try_init(),
+    );
+    let Err(error) = run(builder, options) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("error: {error}");
+    use rmi_runtime::Error::{CoreNotAllowed, InvalidSetting};
+    ExitCode::from(
+        if let Error::Runtime(CoreNotAllowed { .. } | InvalidSetting { .. }) = error {
+            2
+        } else {
+            1
+        },
+    )
+}
+
+fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
+    let hangup = Some(Signal::Hangup).filter(|hangup| !hangup.is_ignored());
+    let signals = Signals::new(
+        [Signal::Interrupt, Signal::Terminate]
+            .into_iter()
+            .chain(hangup),
+    );
+    let signals = signals.map_err(|error| Error::start("catch signals", error))?;
+    builder.runtime = builder.runtime.always_poll(!options.nap);
+    if let Some(Cores(cores)) = options.cores {
+        builder.runtime = builder.runtime.cores(cores);
+    }
+    let socket = options.rpc_socket.or(builder.rpc_socket.take());
+    let socket = socket.unwrap_or_else(|| "/var/tmp/spdk.sock".into());
+    builder.config = options.config.or(builder.config);
+    builder.env.memory = options.mem_size.or(builder.env.memory);
+    builder.env.huge_pages = options.no_huge.then_some(false).or(builder.env.huge_pages);
+    builder.env.no_pci |= options.no_pci;
+    let spdk = builder.rpc_socket(&socket).start()?;
+    drop(std::io::Write::write_fmt(
+        &mut std::io::stdout(),
+        format_args!("ready; RPC is on {}\n", socket.display()),
+    ));
+    // It fails only if it is cancelled, which is as good as a signal.
+    drop(signals.wait());
+    drop(signals);
+    spdk.shutdown(Duration::from_secs(options.shutdown_timeout))
+}

@@ -1,0 +1,19 @@
+//! Finds an installed SPDK, generates bindings to its headers, and links its libraries.
+
+#[cfg(feature = "spdk")]
+mod bindings;
+#[cfg(feature = "spdk")]
+mod install;
+#[cfg(feature = "spdk")]
+mod linking;
+
+fn main() {
+    println!("cargo::rerun-if-changed=build");
+    #[cfg(feature = "spdk")]
+    if let Err(message) = install::Install::find().and_then(|install| {
+        bindings::generate(&install)?;
+        linking::link(&install)
+    }) {
+        println!("cargo::error={}", message.replace('\n', " "));
+    }
+}
