@@ -1,1 +1,13 @@
-//! x
+//! Real SPDK, through the public API. It starts once in a process, so each test has its own.
+
+mod accel;
+mod bdevs;
+mod hosting;
+mod nvme;
+mod registered;
+mod rig;
+mod rpc;
+mod shutdown;
+#[allow(dead_code, reason = "each suite uses a part")]
+#[path = "../api/support.rs"]
+mod support;

@@ -25,6 +25,33 @@ fn json(arguments: &str) -> (Value, String) {
 }
 
 #[test]
+fn bench_io_measures_a_file_and_does_not_overwrite_it_unasked() {
+    let (_limit, file) = (
+        rmi_testkit::time_limit(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(&file, vec![7; 1 << 16]).unwrap();
+    let run = |arguments: &str| {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_rmi"));
+        command
+            .args(["bench", "io", "-t", "0.1", "--json", "--file"])
+            .arg(file.path());
+        command.args(arguments.split(' ')).output().unwrap()
+    };
+    let report: serde_json::Value = serde_json::from_slice(&run("-q 4").stdout).unwrap();
+    let figure = |name: &str| report[name].as_f64().unwrap();
+    assert!(
+        figure("iops") > 0.0 && figure("p50_us") > 0.0 && figure("p50_us") <= figure("p999_us")
+    );
+    for refused in ["-w write", "--size 100", "--size 1M", "--size 0", "-q 0"] {
+        assert_eq!(run(refused).status.code(), Some(2), "{refused}");
+    }
+    assert!(std::fs::read(&file).unwrap() == vec![7; 1 << 16]);
+    assert!(run("-w write --overwrite").status.success());
+    assert!(std::fs::read(&file).unwrap() != vec![7; 1 << 16]);
+}
+
+#[test]
 fn the_sieve_counts_the_primes_with_any_queue() {
     for queue in ["spsc", "mpmc"] {
         for capacity in [0, 1, 64] {

@@ -151,6 +151,7 @@ fn set_up(settings: &Settings, lcores: &[u32], cpus: &[usize]) -> Result<(), Err
     if status != 0 {
         let cause = mark.explain(io::Error::from_raw_os_error(status.abs()));
         let fix = match has_huge_pages {
+            _ if status == -libc::ENOTSUP => "build SPDK for this CPU, with --target-arch",
             true => "reserve huge pages with SPDK's setup.sh, or ask for no-huge mode",
             false => "ask for another size of memory",
         };

@@ -25,10 +25,6 @@ mod status;
 
 pub use error::Error;
 
-macro_rules! with_spdk {
-    ($($item:item)+) => {$(#[cfg(feature = "spdk")] $item)+};
-}
-
 #[cfg(feature = "spdk")]
 pub mod accel;
 #[cfg(feature = "spdk")]
@@ -64,11 +60,12 @@ mod spdk;
 #[cfg(feature = "spdk")]
 pub mod target;
 
-with_spdk! {
-    pub use bdev::Bdev;
-    pub use builder::SpdkBuilder;
-    pub use dispatch::{Done, call, call_here};
-    pub use export::{Registration, resize, unregister};
-    pub use rmi_spdk_sys as sys;
-    pub use spdk::Spdk;
-}
+#[cfg(feature = "spdk")]
+pub use {
+    bdev::Bdev,
+    builder::SpdkBuilder,
+    dispatch::{Done, call, call_here},
+    export::{Registration, resize, unregister},
+    rmi_spdk_sys as sys,
+    spdk::Spdk,
+};

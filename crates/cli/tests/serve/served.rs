@@ -4,9 +4,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::time::Duration;
 
 use rmi_testkit::nbd::Client;
-use rmi_testkit::{TimeLimit, time_limit};
+use rmi_testkit::{TimeLimit, time_limit_of};
 use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
@@ -22,11 +23,15 @@ pub struct Place {
 
 impl Place {
     pub fn new() -> Self {
+        Self::with_limit(Duration::from_secs(60))
+    }
+
+    pub fn with_limit(limit: Duration) -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         Self {
             folder,
             sockets: tempfile::tempdir().unwrap(),
-            _limit: time_limit(),
+            _limit: time_limit_of(limit),
         }
     }
 

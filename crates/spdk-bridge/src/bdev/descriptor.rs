@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 
 use rmi_block::block::{DeviceId, Durability, Error, ErrorKind, Info, Result};
 use rmi_sync::IVar;
@@ -14,8 +15,7 @@ use crate::channels::Channels;
 use crate::dispatch::on_app_thread;
 use crate::dma::Needs;
 use crate::host::host;
-use crate::status::Status;
-use crate::{export, framework, sys};
+use crate::{export, framework, log, sys};
 
 pub(crate) struct Descriptor {
     /// Valid until the channels have been released.
@@ -29,7 +29,8 @@ pub(crate) struct Descriptor {
     pub(super) needs: Needs,
     pub(super) channels: Arc<Channels>,
     events: *mut Events,
-    is_closing: AtomicBool,
+    is_claimed: AtomicBool,
+    pub(crate) is_closing: AtomicBool,
     pub(super) is_closed: IVar<()>,
     /// What to do on the app thread when the bdev is removed.
     pub(crate) on_removal: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
@@ -84,15 +85,9 @@ impl Descriptor {
             // SAFETY: this is the app thread, and the bdev layer is running.
             Ok(unsafe { Self::open_here(&c_name, writes, reactors) })
         };
-        let mut opened = on_app_thread(attempt).flatten()?;
-        if opened
-            .as_ref()
-            .is_err_and(|&status| status == -libc::ENODEV)
-        {
-            // It may be one that a module is about to find on another bdev.
-            framework::wait_for_examine()?;
-            opened = on_app_thread(attempt).flatten()?;
-        }
+        // A module may be about to claim this bdev, or to find it on another.
+        framework::wait_for_examine()?;
+        let opened = on_app_thread(attempt).flatten()?;
         opened.map_err(|status| match -status {
             libc::ENODEV => failed(
                 ErrorKind::Offline,
@@ -154,6 +149,7 @@ impl Descriptor {
                 // NVMe addresses words.
                 needs: Needs::new(sys::spdk_bdev_get_buf_align(bdev).max(4)),
                 channels: Channels::new(reactors),
+                is_claimed: AtomicBool::new(false),
                 is_closing: AtomicBool::new(false),
                 is_closed: IVar::new(),
                 on_removal: Mutex::default(),
@@ -164,29 +160,39 @@ impl Descriptor {
         }
     }
 
-    /// Keeps others from writing to the bdev until it is closed.
-    ///
-    /// # Safety
-    /// The caller is the app thread.
-    pub(crate) unsafe fn claim(&self, module: *mut sys::spdk_bdev_module) -> Result<()> {
+    /// Keeps others from writing to the bdev until it is closed. Parks.
+    pub(crate) fn claim(&self) -> Result<()> {
         let kind = match self.info.read_only {
             true => sys::SPDK_BDEV_CLAIM_READ_MANY_WRITE_NONE,
             false => sys::SPDK_BDEV_CLAIM_READ_MANY_WRITE_ONE,
         };
-        let status = match self.is_closing.load(Relaxed) {
-            true => -libc::ENODEV,
-            // SAFETY: only the app thread closes it.
-            false => unsafe {
-                sys::spdk_bdev_module_claim_bdev_desc(self.raw, kind, ptr::null_mut(), module)
-            },
+        // SAFETY: only the app thread closes the descriptor.
+        let attempt = || unsafe {
+            let claim = || {
+                sys::spdk_bdev_module_claim_bdev_desc(
+                    self.raw,
+                    kind,
+                    ptr::null_mut(),
+                    export::module(),
+                )
+            };
+            let is_claimed = !self.is_closing.load(Relaxed)
+                && (self.is_claimed.load(Relaxed) || log::muted(claim) == 0);
+            self.is_claimed.store(is_claimed, Relaxed);
+            is_claimed
         };
-        Status(status).check().map_err(|_| {
-            let cause = "it has been removed, or something else has it open for writing";
-            Error::new(
-                ErrorKind::Busy,
-                format!("could not claim the bdev `{}`: {cause}", self.name),
-            )
-        })
+        // A module that has examined a new bdev closes it a few messages after it has said so.
+        for pause in 0..8 {
+            if on_app_thread(attempt)? {
+                return Ok(());
+            }
+            rmi_runtime::sleep(Duration::from_millis(1 << pause));
+        }
+        let cause = "it has been removed, or something else has it open for writing";
+        Err(Error::new(
+            ErrorKind::Busy,
+            format!("could not claim the bdev `{}`: {cause}", self.name),
+        ))
     }
 
     /// Whether the bdev is being removed. The event that says so comes after the first aborts.

@@ -27,7 +27,8 @@ pub struct Bdev {
 }
 
 impl Bdev {
-    /// Opens the bdev with this name, alias or UUID, for reading and writing. Parks.
+    /// Opens the bdev with this name, alias or UUID, for reading and writing. Parks, first
+    /// until SPDK's modules have examined all new bdevs.
     ///
     /// # Errors
     /// `Offline` if there is none, and `Busy` if it has been claimed. `Unsupported` if it is zoned,

@@ -8,7 +8,7 @@ use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use module::{FAILED_FLUSHES, add_module, info_of};
+pub(crate) use module::{FAILED_FLUSHES, add_module, info_of, module};
 use rmi_block::block::{BlockDevice, Error, ErrorKind, Info, Result};
 use rmi_runtime::Class;
 use serde::Serialize;

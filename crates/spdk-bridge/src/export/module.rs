@@ -66,6 +66,10 @@ static TABLE: sys::spdk_bdev_fn_table = sys::spdk_bdev_fn_table {
 /// The flushes that failed as devices were removed, for the shutdown to report.
 pub(crate) static FAILED_FLUSHES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
+pub(crate) fn module() -> *mut sys::spdk_bdev_module {
+    MODULE.load(Relaxed)
+}
+
 /// Call it once, before the subsystems start.
 pub(crate) fn add_module() {
     extern "C" fn init() -> c_int {
@@ -155,6 +159,7 @@ fn describe(name: &CString, info: &Info) -> sys::spdk_bdev {
 
 #[track_caller]
 pub(super) fn register(parts: Parts, bases: &[Arc<Descriptor>]) -> Result<()> {
+    bases.iter().try_for_each(|base| base.claim())?;
     let (name, mark) = (parts.name.clone(), Mark::now());
     let bdev = UnsafeCell::new(describe(&name, &parts.info));
     let shell = Arc::new(Shell {
@@ -186,9 +191,12 @@ pub(super) fn register(parts: Parts, bases: &[Arc<Descriptor>]) -> Result<()> {
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
         }
-        bases
-            .iter()
-            .try_for_each(|base| base.claim(MODULE.load(Relaxed)))?;
+        if let Some(base) = bases.iter().find(|base| base.is_closing.load(Relaxed)) {
+            return Err(Error::new(
+                ErrorKind::Offline,
+                format!("the base `{}` has been removed", base.name),
+            ));
+        }
         let raw = Box::into_raw(export.take().expect("this runs once"));
         (*shell.bdev.get()).ctxt = raw.cast();
         queue::register_device(raw.cast(), &shell.name);
