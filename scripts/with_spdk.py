@@ -41,7 +41,7 @@ def disk(kind):
 
 
 def bdev_reads(rounds, cpu, folder):
-    load = ["-q", 32, "-o", 4096, "-w", "randread", "-t", SECONDS, "-m", f"[{cpu}]"]
+    load = ["-q", 32, "-o", 4096, "-w", "randread", "-t", SECONDS]
     for kind in ["malloc", "null"]:
         config = configuration(folder / "bdev.json", bdev=disk(kind))
 
@@ -49,7 +49,7 @@ def bdev_reads(rounds, cpu, folder):
             return 1e9 / json.loads(output_of(cpu, RMI, "bench", "io", "--bdev", "disk", "-c", config, "--json", *load))["iops"]
 
         def theirs():
-            text = output_of(cpu, program("bdevperf"), "-c", config, "-r", folder / "rpc", "-u", *NO_HUGE, *load)
+            text = output_of(cpu, program("bdevperf"), "-c", config, "-r", folder / "rpc", "-m", f"[{cpu}]", "-u", *NO_HUGE, *load)
             return 1e9 / float(re.search(r"Total\s*:\s*([\d.]+)", text)[1])
 
         figures = in_turns(rounds, {"rmi": ours, "bdevperf": theirs})

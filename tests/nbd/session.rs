@@ -85,7 +85,7 @@ impl Target {
         if check_options(&mut input, &mut output).is_some() {
             check_requests(input, &mut output);
         }
-        assert_eq!(output, [], "the server said too much");
+        assert_eq!(output, b"", "the server said too much");
     }
 }
 

@@ -107,7 +107,7 @@ fn xts_gives_the_standards_answer_for_any_segments() {
             0x31415926535897932384626433832795,
         ]
         .map(u128::to_be_bytes);
-        let key = XtsKey::create("key", &halves[0], &halves[1]).unwrap();
+        let key = XtsKey::new(&halves[0], &halves[1]).unwrap();
         let plain = Vec::from_iter((0..1024).map(|index| index as u8));
         let (mut sealed, mut again, mut opened) = (vec![0; 1024], vec![0; 1024], vec![0; 512]);
         key.encrypt((&mut sealed).into(), (&plain).into(), 0, 512)
@@ -120,9 +120,7 @@ fn xts_gives_the_standards_answer_for_any_segments() {
 
         let pooled = IoBuf::from(&plain[..]);
         let pieces = Vec::from_iter(pooled.chunks(96).map(IoSlice::new));
-        XtsKey::open("key")
-            .unwrap()
-            .encrypt((&mut again).into(), (&pieces).into(), 0, 512)
+        key.encrypt((&mut again).into(), (&pieces).into(), 0, 512)
             .unwrap();
         key.decrypt((&mut opened).into(), sealed[512..].into(), 1, 512)
             .unwrap();
@@ -133,17 +131,15 @@ fn xts_gives_the_standards_answer_for_any_segments() {
                 .unwrap_err(),
             &["whole units"],
         );
-        assert!(
-            XtsKey::create("same", &halves[0], &halves[0]).is_err()
-                && XtsKey::open("same").is_err()
-        );
-        rpc(
-            "accel_crypto_key_destroy",
-            serde_json::json!({ "key_name": "key" }),
-        );
-        assert!(
-            key.encrypt((&mut again).into(), (&plain).into(), 0, 512)
-                .is_err()
+        for tweak_key in [&halves[0][..], b"short", b""] {
+            assert_mentions(
+                XtsKey::new(&halves[0], tweak_key).unwrap_err(),
+                &["two different halves"],
+            );
+        }
+        assert_eq!(
+            rpc("accel_crypto_keys_get", serde_json::json!({})),
+            serde_json::json!([])
         );
     });
 }

@@ -75,9 +75,9 @@ fn an_spdk_thread_is_placed_by_its_mask_polled_moved_and_reaped() {
 #[test]
 fn a_call_runs_on_the_app_thread_from_anywhere_and_cannot_park() {
     run_spdk(|| {
-        // SAFETY: it only compares.
         let ask = || {
             spdk::call(|done| {
+                // SAFETY: it only compares.
                 done.finish(unsafe { sys::spdk_thread_is_app_thread(ptr::null_mut()) })
             })
         };

@@ -55,6 +55,24 @@ fn flush_and_fua_reach_a_rust_bdev_through_the_driver_and_the_target() {
             ErrorKind::Offline
         );
         let namespace = controller.namespace(1).unwrap();
+        rpc("nvmf_subsystem_remove_ns", json!({ "nqn": NQN, "nsid": 1 }));
+        rpc(
+            "bdev_malloc_create",
+            json!({ "name": "other", "num_blocks": 64, "block_size": 4096 }),
+        );
+        rpc(
+            "nvmf_subsystem_add_ns",
+            json!({ "nqn": NQN, "namespace": { "bdev_name": "other" } }),
+        );
+        yield_until(|| {
+            read(&namespace, 0)
+                .unwrap_err()
+                .to_string()
+                .contains("replaced")
+        });
+        let controller = Controller::connect(address).unwrap();
+        let namespace = controller.namespace(1).unwrap();
+        read(&namespace, 0).unwrap();
         rpc("nvmf_delete_subsystem", json!({ "nqn": NQN }));
         assert!((0..3).all(|_| read(&namespace, 0).is_err()));
     });
@@ -76,6 +94,7 @@ fn an_nvme_bdev_sends_its_flushes() {
             json!({ "nqn": NQN, "namespace": namespace }),
         );
         (params["name"], params["subnqn"]) = ("remote".into(), NQN.into());
+        rpc("bdev_nvme_set_options", json!({ "enable_flush": false }));
         rpc("bdev_nvme_attach_controller", params);
         let crash = |it| (device.cut_power().unwrap(), device.restore_power(), it).2;
         conformance::check_durability(Bdev::open("remoten1").unwrap(), crash).assert_passed();
@@ -155,7 +174,7 @@ fn needs_guest_for_the_pcie_driver_whose_trace_shows_our_flushes() {
     for (namespace, disk) in [(1, one), (2, two)] {
         let last = trace
             .lines()
-            .rfind(|line| line.contains(&format!("nsid {namespace:#x} ")));
+            .rfind(|line| line.contains(&format!("nsid {namespace:#x} ")) && !line.contains("READ"));
         assert_mentions(last.unwrap(), &["NVME_NVM_CMD_FLUSH"]);
         assert_eq!(fs::read(disk).unwrap()[0], 0xD0 + namespace);
     }

@@ -56,7 +56,7 @@ fn a_method_is_a_blocking_function_over_serde_types() {
             (
                 "fill",
                 json!({ "name": "nope", "byte": 7 }),
-                ["`nope`", "-32603"],
+                ["`nope`", "code -19"],
             ),
             ("panic", Value::Null, ["panicked", "-32603"]),
             (

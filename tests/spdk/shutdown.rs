@@ -117,3 +117,20 @@ fn a_leak_makes_a_target_exit_with_a_failure_on_sigterm() {
     );
     assert!(output.status.success());
 }
+
+#[test]
+fn a_removal_that_is_under_way_is_waited_for() {
+    alone(|| {
+        let (spdk, device) = (spdk_builder().start().unwrap(), faulty("disk"));
+        Registration::new("disk")
+            .register(Arc::clone(&device))
+            .unwrap();
+        write(&device, 0, 7).unwrap();
+        device.inject(Fault::delay(100 * SHORT).on([Operation::Flush]));
+        let removal = spdk.handle().spawn(|| rmi::spdk::unregister("disk"));
+        rmi_testkit::eventually(|| device.strikes() == 1);
+        spdk.shutdown(LONG).unwrap();
+        removal.join().unwrap().unwrap();
+        assert_eq!(read(device.get_ref(), 0).unwrap(), 7);
+    });
+}

@@ -4,6 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -58,6 +59,16 @@ pub(crate) fn sends_nvme_flushes() -> bool {
     nvme_options().enable_flush
 }
 
+/// Files that `spdk_tgt` has saved and `rpc.py bdev_nvme_set_options` turn them off, though nobody
+/// chose that. The caller is the app thread. SPDK refuses once a controller has been attached.
+pub(crate) fn turn_nvme_flushes_on() {
+    let mut options = nvme_options();
+    if !std::mem::replace(&mut options.enable_flush, true) {
+        // SAFETY: SPDK copies the options.
+        unsafe { sys::spdk_bdev_nvme_set_opts(&options) };
+    }
+}
+
 unsafe extern "C" fn on_started(status: c_int, done: *mut c_void) {
     IS_RUNNING.store(status == 0, SeqCst);
     // SAFETY: this is the app thread, and `start` passes a `Done<i32>`.
@@ -91,12 +102,9 @@ pub(crate) fn start(config: &Config) -> Result<(), Error> {
     };
     apply(true)?;
     let mark = Mark::now();
-    // SAFETY: this is the app thread, SPDK copies the options, and the callback takes the argument.
+    // SAFETY: this is the app thread, and the callback takes the argument.
     let status: i32 = call(|done| unsafe {
-        // A file that `spdk_tgt` has saved turns it off, though nobody chose that.
-        let mut options = nvme_options();
-        options.enable_flush = true;
-        sys::spdk_bdev_nvme_set_opts(&options);
+        turn_nvme_flushes_on();
         export::add_module();
         HAS_BEGUN.store(true, SeqCst);
         sys::spdk_subsystem_init(Some(on_started), done.into_raw());
@@ -116,7 +124,12 @@ fn apply(call: &Call) -> Result<(), Error> {
 
 /// Parks until the targets have stopped, and every bdev has been removed.
 pub(crate) fn stop() -> Result<(), Error> {
-    if on_app_thread(|| (IS_RUNNING.store(false, SeqCst), HAS_BEGUN.load(SeqCst)).1)? {
+    let was_running = on_app_thread(|| IS_RUNNING.swap(false, SeqCst))?;
+    // SAFETY: this is the app thread, and the bdev layer is running.
+    while was_running && on_app_thread(|| unsafe { export::is_removal_under_way() })? {
+        rmi_runtime::sleep(Duration::from_millis(1));
+    }
+    if HAS_BEGUN.load(SeqCst) {
         // SAFETY: this is the app thread, and the callback takes the argument.
         call::<()>(|done| unsafe {
             sys::spdk_subsystem_fini(Some(dispatch::finish), done.into_raw())

@@ -67,7 +67,14 @@ pub(crate) fn install() {
     }
 }
 
+/// A subscriber's panic must not unwind into C.
 fn emit(level: c_int, place: &str, text: &str) {
+    drop(std::panic::catch_unwind(|| {
+        emit_uncaught(level, place, text)
+    }));
+}
+
+fn emit_uncaught(level: c_int, place: &str, text: &str) {
     let text = text.trim();
     match level {
         _ if text.is_empty() || IS_MUTED.get() => {}

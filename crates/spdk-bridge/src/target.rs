@@ -25,7 +25,8 @@ Examples:
   rmi target --config target.json
   rmi target -m 0x3 -r /tmp/spdk.sock --no-huge -s 2048
 
-It prints one line once the configuration is applied, and runs until SIGTERM or SIGINT.")]
+It prints one line once the configuration is applied, and runs until SIGTERM, SIGINT or SIGHUP.
+A second signal ends it at once.")]
 struct Options {
     /// Apply this JSON configuration file
     #[arg(short, long, visible_alias = "json", value_name = "FILE")]
@@ -34,8 +35,11 @@ struct Options {
     #[arg(short, long, value_name = "PATH")]
     rpc_socket: Option<PathBuf>,
     /// CPUs to run on, such as 0x3, 0-1 or [0,1] [default: all allowed]
-    #[arg(short = 'm', long, visible_alias = "cpumask", value_name = "LIST", value_parser = rmi_values::cores)]
+    #[arg(long, value_name = "LIST", value_parser = rmi_values::cores)]
     cores: Option<Cores>,
+    /// The same, where bare digits are a hexadecimal mask, as in SPDK
+    #[arg(short = 'm', long, value_name = "MASK", conflicts_with = "cores", value_parser = rmi_values::mask)]
+    cpumask: Option<Cores>,
     /// DPDK's memory, in MiB or with a suffix [default: 1024 without huge pages]
     #[arg(short = 's', long, value_name = "SIZE", value_parser = memory)]
     mem_size: Option<usize>,
@@ -48,6 +52,9 @@ struct Options {
     /// Let idle reactors nap, which adds up to 0.2 ms to the next request
     #[arg(long)]
     nap: bool,
+    /// Log this much: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: tracing::Level,
     /// Give up a shutdown after this long
     #[arg(long, value_name = "SECONDS", default_value = "30")]
     shutdown_timeout: u64,
@@ -87,6 +94,7 @@ pub fn main_with(
     };
     drop(
         tracing_subscriber::fmt()
+            .with_max_level(options.log_level)
             .with_writer(std::io::stderr)
             .log_internal_errors(false)
             .try_init(),
@@ -114,7 +122,7 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     );
     let signals = signals.map_err(|error| Error::start("catch signals", error))?;
     builder.runtime = builder.runtime.always_poll(!options.nap);
-    if let Some(Cores(cores)) = options.cores {
+    if let Some(Cores(cores)) = options.cores.or(options.cpumask) {
         builder.runtime = builder.runtime.cores(cores);
     }
     let socket = options.rpc_socket.or(builder.rpc_socket.take());
@@ -131,5 +139,6 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     // It fails only if it is cancelled, which is as good as a signal.
     drop(signals.wait());
     drop(signals);
+    tracing::info!("stopping; a second signal ends the process at once");
     spdk.shutdown(Duration::from_secs(options.shutdown_timeout))
 }

@@ -7,6 +7,7 @@ use crate::install::Install;
 
 const HEADERS: &[&str] = &[
     "accel",
+    "accel_module",
     "bdev",
     "bdev_module",
     "blob",

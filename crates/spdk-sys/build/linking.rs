@@ -42,7 +42,10 @@ pub fn link(install: &Install) -> Result<(), String> {
         .filter(|library| !is_replaced(library))
     {
         let is_spdks = library.starts_with("spdk_") || library.starts_with("rte_");
-        let kind = match install.path_of(library, suffix) {
+        let path = install.path_of(library, suffix);
+        path.iter()
+            .for_each(|path| println!("cargo::rerun-if-changed={}", path.display()));
+        let kind = match path {
             Some(_) if is_static && is_spdks => "static:+whole-archive,-bundle",
             Some(_) if is_static && library.starts_with("isal") => "static:-bundle",
             Some(path) if is_spdks => {

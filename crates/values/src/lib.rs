@@ -27,6 +27,16 @@ pub fn cores(text: &str) -> Result<Cores, String> {
     .map_err(|cause| format!("{cause}; write a list such as 0,1 or 0-3, or a mask such as 0x3"))
 }
 
+/// Like [`cores`], for `-m`, after which SPDK takes bare digits as a hexadecimal mask.
+pub fn mask(text: &str) -> Result<Cores, String> {
+    let is_bare = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    cores(&if is_bare {
+        format!("0x{text}")
+    } else {
+        text.to_owned()
+    })
+}
+
 fn core_mask(digits: &str) -> Result<BTreeSet<usize>, String> {
     let mut cores = BTreeSet::new();
     let digits = digits.chars().rev().filter(|c| !matches!(c, ',' | '_'));
@@ -108,6 +118,7 @@ mod tests {
         for text in ["0x3", "0X03", "0-1", "0,1", "[0,1]", " [ 1, 0-1 ] "] {
             assert_eq!(cores(text), Ok(Cores(vec![0, 1])), "{text}");
         }
+        assert_eq!([mask("3"), mask("0-1")], [cores("0,1"), cores("0x3")]);
         assert_eq!(cores("3"), Ok(Cores(vec![3])));
         assert_eq!(cores("0x1,00000000,00000010"), Ok(Cores(vec![4, 64])));
     }

@@ -58,7 +58,7 @@ pub struct Options {
     #[arg(short, long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     time: Duration,
     /// The CPUs to use, as 0x3, 0-1, 0,1 or [0,1] [default: all that are allowed]
-    #[arg(short = 'm', long, value_name = "LIST", value_parser = values::cores)]
+    #[arg(long, value_name = "LIST", value_parser = values::cores)]
     cores: Option<Cores>,
     /// Print one JSON object
     #[arg(long)]

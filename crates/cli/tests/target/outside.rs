@@ -76,6 +76,11 @@ fn needs_tools_to_create_write_save_restart_and_read() {
     ));
     assert_mentions(&output, &["rmi device", "Total size:33554432"]);
     target.stop();
+
+    let mut target = start(&place, "");
+    place.run(&format!("{RPC} load_config <saved.json"));
+    assert_eq!(uuid(&place), first_uuid);
+    target.stop();
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::ffi::CString;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use module::{FAILED_FLUSHES, add_module, info_of, module};
+pub(crate) use module::{FAILED_FLUSHES, add_module, info_of, is_removal_under_way, module};
 use rmi_block::block::{BlockDevice, Error, ErrorKind, Info, Result};
 use rmi_runtime::Class;
 use serde::Serialize;
@@ -47,14 +47,14 @@ impl Registration {
 
     /// Runs the requests in `class`. Past its cap, SPDK holds them back and tries again. The
     /// default is a class of the bdev's own, with a cap of 1,024 or an eighth of the pool, and a
-    /// reserve of 4.
+    /// reserve of 4. Two layers of a stack must not share a class, or the upper can fill it.
     pub fn class(mut self, class: &Class) -> Self {
         self.class = Some(class.clone());
         self
     }
 
-    /// Runs each request on the reactor that `shard` gives for its offset, modulo their number. A
-    /// flush has offset 0. `shard` must not park. By default a request runs where it was submitted.
+    /// Runs each request on the reactor that `shard` gives for its offset, modulo their number. That
+    /// of a flush means nothing. `shard` must not park. By default a request runs where it was submitted.
     pub fn shard(mut self, shard: impl Fn(u64) -> usize + Send + Sync + 'static) -> Self {
         self.shard = Some(Box::new(shard));
         self
@@ -67,7 +67,7 @@ impl Registration {
         self
     }
 
-    /// Has `save_config` list the RPC call that makes this bdev again.
+    /// Has `save_config` list the RPC call that makes this bdev again. A resize leaves it as it is.
     pub fn saved_as(mut self, method: &str, params: &impl Serialize) -> Self {
         let call = |params| serde_json::json!({ "method": method, "params": params }).to_string();
         self.saved_as = Some(serde_json::to_value(params).map(call));

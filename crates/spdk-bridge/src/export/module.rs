@@ -5,8 +5,8 @@ use std::cell::UnsafeCell;
 use std::ffi::{CString, c_int, c_void};
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rmi_block::block::{BlockDevice, Durability, Error, ErrorKind, Info, Result};
@@ -65,6 +65,25 @@ static TABLE: sys::spdk_bdev_fn_table = sys::spdk_bdev_fn_table {
 
 /// The flushes that failed as devices were removed, for the shutdown to report.
 pub(crate) static FAILED_FLUSHES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Our bdevs, from their registration until SPDK has been told of their destruction.
+static ALIVE: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether any bdev is being removed. SPDK's own shutdown does not wait for that.
+///
+/// # Safety
+/// The caller is the app thread, and the bdev layer is running.
+pub(crate) unsafe fn is_removal_under_way() -> bool {
+    // SAFETY: only the app thread changes the list.
+    unsafe {
+        let (mut bdev, mut ours) = (sys::spdk_bdev_first(), 0);
+        while !bdev.is_null() && (*bdev).internal.status == sys::SPDK_BDEV_STATUS_READY {
+            ours += usize::from(export_of(bdev).is_some());
+            bdev = sys::spdk_bdev_next(bdev);
+        }
+        !bdev.is_null() || ours < ALIVE.load(Relaxed)
+    }
+}
 
 pub(crate) fn module() -> *mut sys::spdk_bdev_module {
     MODULE.load(Relaxed)
@@ -204,6 +223,7 @@ pub(super) fn register(parts: Parts, bases: &[Arc<Descriptor>]) -> Result<()> {
         Status(sys::spdk_bdev_register(shell.bdev.get()))
             .check()
             .map_err(|error| Error::new(error.kind(), mark.explain(error)))?;
+        ALIVE.fetch_add(1, Relaxed);
         for base in bases {
             let shell = Arc::downgrade(&shell);
             let mut hooks = base
@@ -326,6 +346,7 @@ unsafe extern "C" fn on_channels_gone(export: *mut c_void) {
         let _ = shell.flushed.write(failure);
         // SAFETY: SPDK is waiting for this, and the shell lives until it returns.
         drop(send(0, move || unsafe {
+            ALIVE.fetch_sub(1, Relaxed);
             sys::spdk_bdev_destruct_done(shell.bdev.get(), 0)
         }));
     };

@@ -6,6 +6,8 @@
 
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{ptr, thread};
@@ -14,7 +16,7 @@ use rmi_block::block::{Error, ErrorKind, Result};
 use rmi_io::raw::off_reactor;
 use rmi_sync::oneshot::{Reader, oneshot};
 
-use super::identity::{Identity, address_of, identify};
+use super::identity::{Identity, NamespaceIdentity, address_of, identify};
 use super::namespace::Facts;
 use super::queues::Queues;
 use crate::handles::Listing;
@@ -29,6 +31,7 @@ pub(super) struct Attachment {
     pub(super) identity: Identity,
     /// In the order of the identity's.
     pub(super) namespaces: Vec<Facts>,
+    pub(super) are_replaced: Arc<[AtomicBool]>,
     pub(super) queues: Arc<Queues>,
     /// Dropping the first detaches, and the second is dropped after that.
     keeper: Option<(mpsc::Sender<()>, Reader<()>)>,
@@ -47,7 +50,9 @@ fn parse(address: &str) -> Result<Box<sys::spdk_nvme_transport_id>> {
     // SAFETY: SPDK reads the text, and writes strings that end within the id.
     let is_valid = CString::new(text).is_ok_and(|text| unsafe {
         sys::spdk_nvme_transport_id_parse(&mut *id, text.as_ptr()) == 0
-            && (!is_pci || sys::spdk_pci_addr_parse(&mut pci, id.traddr.as_ptr()) == 0)
+            && (!is_pci
+                || address.matches('.').count() == 1
+                    && sys::spdk_pci_addr_parse(&mut pci, id.traddr.as_ptr()) == 0)
     });
     if !is_valid {
         let message = format!(
@@ -86,8 +91,8 @@ pub(super) fn probe(address: &str) -> Result<Vec<String>> {
             .zip(discovery)
             .for_each(|(to, &from)| *to = from as _);
     }
-    // SAFETY: the id and the vector outlive the call, which attaches nothing.
     let status = off_reactor(|| {
+        // SAFETY: the id and the vector outlive the call, which attaches nothing.
         Ok(unsafe { sys::spdk_nvme_probe(&*id, (&raw mut found).cast(), Some(note), None, None) })
     })?;
     let failed = || {
@@ -97,6 +102,18 @@ pub(super) fn probe(address: &str) -> Result<Vec<String>> {
         )
     };
     (status == 0).then_some(found).ok_or_else(failed)
+}
+
+fn note_changes(first: &Identity, now: &Identity, are_replaced: &[AtomicBool]) {
+    let nature = |it: &NamespaceIdentity| (it.id, it.block_size, it.metadata_size, it.uuid.clone());
+    for (namespace, is_replaced) in first.namespaces.iter().zip(are_replaced) {
+        is_replaced.fetch_or(
+            now.namespaces
+                .iter()
+                .all(|it| nature(it) != nature(namespace)),
+            Relaxed,
+        );
+    }
 }
 
 impl Attachment {
@@ -124,9 +141,14 @@ impl Attachment {
                         .iter()
                         .map(|it| Facts::of(controller, it.id)),
                 );
-                drop(report.write((identity, namespaces, Arc::clone(&queues))));
+                let are_replaced: Arc<[AtomicBool]> =
+                    namespaces.iter().map(|_| false.into()).collect();
+                let shared = (Arc::clone(&are_replaced), Arc::clone(&queues));
+                drop(report.write((identity.clone(), namespaces, shared)));
                 while unwanted.recv_timeout(ADMIN_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                    sys::spdk_nvme_ctrlr_process_admin_completions(controller);
+                    if sys::spdk_nvme_ctrlr_process_admin_completions(controller) > 0 {
+                        note_changes(&identity, &identify(controller), &are_replaced);
+                    }
                 }
                 queues.free();
             }
@@ -142,11 +164,12 @@ impl Attachment {
                 mark.explain(format!("could not attach `{address}`")),
             )
         };
-        let (identity, namespaces, queues) = outcome.read().map_err(failed)?;
+        let (identity, namespaces, (are_replaced, queues)) = outcome.read().map_err(failed)?;
         let _listing = Listing::new("the NVMe controller", address);
         Ok(Arc::new(Self {
             identity,
             namespaces,
+            are_replaced,
             queues,
             keeper: Some((wanted, gone)),
             _listing,

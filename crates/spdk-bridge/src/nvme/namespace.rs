@@ -1,8 +1,10 @@
 //! A namespace as a `BlockDevice`.
 #![allow(unsafe_code)]
 
+use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::iovec;
 use rmi_block::block::{
@@ -21,6 +23,8 @@ const MOST_BLOCKS: u64 = 1 << 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct Facts {
+    controller: *mut sys::spdk_nvme_ctrlr,
+    id: u32,
     raw: *mut sys::spdk_nvme_ns,
     flags: u32,
     longest: usize,
@@ -40,6 +44,8 @@ impl Facts {
             let raw = sys::spdk_nvme_ctrlr_get_ns(controller, id);
             let longest = sys::spdk_nvme_ns_get_max_io_xfer_size(raw).min(1 << 20) as usize;
             Self {
+                controller,
+                id,
                 raw,
                 flags: sys::spdk_nvme_ns_get_flags(raw),
                 longest,
@@ -49,9 +55,11 @@ impl Facts {
 }
 
 /// A namespace of a [`Controller`](super::Controller). It is a `BlockDevice`, whose flushes and
-/// forced writes are NVMe's own. It does not follow a resize, and does not reconnect.
+/// forced writes are NVMe's own. It does not follow a resize, and does not reconnect. Once it has been
+/// removed or replaced, calls fail with `Offline`.
 pub struct Namespace {
     attachment: Arc<Attachment>,
+    index: usize,
     facts: Facts,
     info: Info,
     needs: Needs,
@@ -87,6 +95,7 @@ impl Namespace {
             (facts.longest / info.block_size as usize).max(1) * info.block_size as usize;
         Ok(Self {
             attachment,
+            index,
             facts,
             info,
             needs: Needs::new(4),
@@ -102,34 +111,58 @@ impl Namespace {
         self.facts.flags & flag != 0
     }
 
+    /// `start` gets this reactor's queue pair and the callback's argument.
+    fn request(
+        &self,
+        reason: &'static &'static str,
+        start: impl FnMut(*mut sys::spdk_nvme_qpair, *mut c_void) -> c_int,
+    ) -> Result<()> {
+        if self.attachment.are_replaced[self.index].load(Relaxed) {
+            let message = format!("namespace {} has been removed or replaced", self.facts.id);
+            return Err(Error::new(ErrorKind::Offline, message));
+        }
+        self.attachment.queues.request(reason, start)
+    }
+
     /// One command for each segment, since not every controller can gather. `flags` is `None` for a
-    /// read.
+    /// read. The commands are raw, because the driver's own take their length in bytes from a block
+    /// size that the target can change.
     fn transfer(&self, offset: u64, segments: &[iovec], flags: Option<u32>) -> Result<()> {
         let block = self.info.block_size as usize;
         let mut first = offset / block as u64;
-        let start = if flags.is_some() {
-            sys::spdk_nvme_ns_cmd_write
+        let opcode = if flags.is_some() {
+            sys::SPDK_NVME_OPC_WRITE
         } else {
-            sys::spdk_nvme_ns_cmd_read
+            sys::SPDK_NVME_OPC_READ
         };
         segments.iter().try_for_each(|segment| {
-            let (at, count) = (first, (segment.iov_len / block) as u32);
+            let (count, mut command) = (
+                (segment.iov_len / block) as u32,
+                sys::spdk_nvme_cmd::default(),
+            );
+            let mut words = [0; 16];
+            words[..2].copy_from_slice(&[opcode, self.facts.id]);
+            words[10..13].copy_from_slice(&[
+                first as u32,
+                (first >> 32) as u32,
+                flags.unwrap_or(0) | (count - 1),
+            ]);
             first += u64::from(count);
-            // SAFETY: the segment is lent until the completion (invariant 6).
-            self.attachment
-                .queues
-                .request(&"an NVMe transfer", |pair, argument| unsafe {
-                    start(
-                        self.facts.raw,
-                        pair,
-                        segment.iov_base,
-                        at,
-                        count,
-                        DONE,
-                        argument,
-                        flags.unwrap_or(0),
-                    )
-                })
+            // SAFETY: a command is 16 words, and is copied. The segment is lent until the
+            // completion (invariant 6).
+            self.request(&"an NVMe transfer", |pair, argument| unsafe {
+                (&raw mut command).cast::<[u32; 16]>().write(words);
+                let (start, len) = (segment.iov_base, segment.iov_len as u32);
+                sys::spdk_nvme_ctrlr_cmd_io_raw(
+                    self.facts.controller,
+                    pair,
+                    &mut command,
+                    start,
+                    len,
+                    DONE,
+                    argument,
+                )
+            })
         })
     }
 
@@ -177,11 +210,9 @@ impl BlockDevice for Namespace {
     fn flush(&self) -> Result<()> {
         on_a_reactor(|_| {
             // SAFETY: the command borrows nothing.
-            self.attachment
-                .queues
-                .request(&"an NVMe flush", |pair, argument| unsafe {
-                    sys::spdk_nvme_ns_cmd_flush(self.facts.raw, pair, DONE, argument)
-                })
+            self.request(&"an NVMe flush", |pair, argument| unsafe {
+                sys::spdk_nvme_ns_cmd_flush(self.facts.raw, pair, DONE, argument)
+            })
         })
     }
 
@@ -201,21 +232,18 @@ impl BlockDevice for Namespace {
                         ..Default::default()
                     };
                     // SAFETY: the driver copies the range.
-                    self.attachment.queues.request(
-                        &"an NVMe deallocation",
-                        |pair, argument| unsafe {
-                            let kind = sys::SPDK_NVME_DSM_ATTR_DEALLOCATE;
-                            sys::spdk_nvme_ns_cmd_dataset_management(
-                                self.facts.raw,
-                                pair,
-                                kind,
-                                &range,
-                                1,
-                                DONE,
-                                argument,
-                            )
-                        },
-                    )
+                    self.request(&"an NVMe deallocation", |pair, argument| unsafe {
+                        let kind = sys::SPDK_NVME_DSM_ATTR_DEALLOCATE;
+                        sys::spdk_nvme_ns_cmd_dataset_management(
+                            self.facts.raw,
+                            pair,
+                            kind,
+                            &range,
+                            1,
+                            DONE,
+                            argument,
+                        )
+                    })
                 })
         })
     }
@@ -228,20 +256,17 @@ impl BlockDevice for Namespace {
                 self.ranges(offset, len, MOST_BLOCKS)
                     .try_for_each(|(first, count)| {
                         // SAFETY: the command borrows nothing.
-                        self.attachment.queues.request(
-                            &"NVMe's write-zeroes",
-                            |pair, argument| unsafe {
-                                sys::spdk_nvme_ns_cmd_write_zeroes(
-                                    self.facts.raw,
-                                    pair,
-                                    first,
-                                    count,
-                                    DONE,
-                                    argument,
-                                    0,
-                                )
-                            },
-                        )
+                        self.request(&"NVMe's write-zeroes", |pair, argument| unsafe {
+                            sys::spdk_nvme_ns_cmd_write_zeroes(
+                                self.facts.raw,
+                                pair,
+                                first,
+                                count,
+                                DONE,
+                                argument,
+                                0,
+                            )
+                        })
                     })
             })?;
         } else {

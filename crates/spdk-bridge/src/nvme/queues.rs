@@ -125,7 +125,7 @@ impl Poller for Polled {
         unsafe {
             match sys::spdk_nvme_qpair_process_completions(queue.pair, MOST_PER_TURN) {
                 0 => return Activity::Idle,
-                // That fails its requests, once the device can no longer reach their memory.
+                // That fails its requests, except those that a failed PCIe device has taken.
                 ..0 => sys::spdk_nvme_ctrlr_disconnect_io_qpair(queue.pair),
                 _ => {}
             }

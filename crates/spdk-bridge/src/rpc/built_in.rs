@@ -11,19 +11,24 @@ use crate::{Error, sys};
 
 /// These are about SPDK's own reactors and schedulers.
 const UNAVAILABLE: &[&str] = &[
-    "framework_start_init",
     "framework_get_reactors",
     "framework_get_scheduler",
-    "framework_set_scheduler",
     "framework_get_governor",
     "framework_monitor_context_switch",
     "framework_enable_cpumask_locks",
     "framework_disable_cpumask_locks",
-    "scheduler_set_options",
     "thread_set_cpumask",
     "thread_get_stats",
     "thread_get_pollers",
     "thread_get_io_channels",
+];
+
+/// `rpc.py load_config` needs to know these, and skips them as being for the start.
+const SKIPPED: &[&str] = &[
+    "framework_start_init",
+    "framework_set_scheduler",
+    "scheduler_set_options",
+    "fsdev_set_opts",
 ];
 
 #[derive(Deserialize)]
@@ -78,6 +83,14 @@ pub(crate) fn register_built_in() -> Result<(), Error> {
             .iter()
             .map(|&name| Method::new(name.to_owned(), refuse)),
     );
+    for &name in SKIPPED
+        .iter()
+        .filter(|name| super::is_for_the_start(name).is_none())
+    {
+        let mut method = Method::new(name.to_owned(), refuse);
+        method.state = sys::SPDK_RPC_STARTUP;
+        methods.push(method);
+    }
     methods.extend([
         // The socket opens only after the start.
         Method::new("framework_wait_init".to_owned(), |()| Ok(())),

@@ -68,6 +68,12 @@ pub fn call<R: DeserializeOwned>(method: &str, params: &impl Serialize) -> Resul
         Some(Fault { code, .. }) if code == i64::from(NO_SUCH_METHOD) => {
             Err(failed(code, no_such_method(method)))
         }
+        Some(Fault { code, message }) if message.contains("spdk_json_decode_object") => {
+            Err(failed(
+                code,
+                "a parameter is unknown, missing or of the wrong type".to_owned(),
+            ))
+        }
         Some(Fault { code, message }) => Err(failed(code, mark.explain(message))),
         None => serde_json::from_value(result).map_err(|error| {
             failed(

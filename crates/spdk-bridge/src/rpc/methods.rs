@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fmt, slice};
 
+use rmi_block::block::{self, ErrorKind};
 use rmi_runtime::{Builder, CancelToken};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -27,6 +28,8 @@ type Handler = dyn Fn(&[u8]) -> Result<String, (i32, String)> + Send + Sync;
 #[derive(Clone)]
 pub(crate) struct Method {
     name: String,
+    /// When SPDK allows it.
+    pub(super) state: u32,
     handler: Arc<Handler>,
 }
 
@@ -44,7 +47,7 @@ impl Method {
             let params =
                 params.map_err(|error| (INVALID_PARAMS, format!("invalid parameters: {error}")))?;
             let result = handler(params).and_then(|result| Ok(serde_json::to_string(&result)?));
-            let result = result.map_err(|error| (INTERNAL_ERROR, error.to_string()))?;
+            let result = result.map_err(|error| (code_of(&*error), error.to_string()))?;
             Ok(if result == "null" {
                 "true".to_owned()
             } else {
@@ -53,7 +56,22 @@ impl Method {
         };
         Self {
             name,
+            state: sys::SPDK_RPC_RUNTIME,
             handler: Arc::new(handler),
+        }
+    }
+}
+
+/// SPDK's methods answer with a negated `errno`, where there is one.
+fn code_of(error: &(dyn std::error::Error + 'static)) -> i32 {
+    match error.downcast_ref().map(block::Error::kind) {
+        Some(ErrorKind::Offline) => -libc::ENODEV,
+        Some(ErrorKind::InvalidInput | ErrorKind::OutOfRange) => -libc::EINVAL,
+        Some(ErrorKind::Busy) => -libc::EBUSY,
+        Some(ErrorKind::NoSpace) => -libc::ENOSPC,
+        _ => {
+            let errno = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+            errno.map_or(INTERNAL_ERROR, |errno| -errno)
         }
     }
 }
@@ -111,9 +129,7 @@ pub(crate) fn register(new: Vec<Method>) -> Result<(), Error> {
             return Err(failed("there is one of that name already"));
         }
         // SAFETY: SPDK copies the name, and nothing else uses the list yet.
-        unsafe {
-            sys::spdk_rpc_register_method(name.as_ptr(), Some(*entry), sys::SPDK_RPC_RUNTIME)
-        };
+        unsafe { sys::spdk_rpc_register_method(name.as_ptr(), Some(*entry), method.state) };
         methods.push(method);
     }
     Ok(())
@@ -176,7 +192,7 @@ fn start(index: usize, request: Request, params: Vec<u8>) {
             Err((INTERNAL_ERROR, "SPDK is shutting down".to_owned())),
         );
     }
-    let Method { name, handler } =
+    let Method { name, handler, .. } =
         METHODS.lock().unwrap_or_else(PoisonError::into_inner)[index].clone();
     let run = move || {
         let panicked = |_| Err((INTERNAL_ERROR, "the method panicked".to_owned()));

@@ -34,6 +34,7 @@ impl Server {
     fn poll(&self) {
         // SAFETY: the server is open, and this is reactor 0, whose current thread is the app thread.
         unsafe { sys::spdk_rpc_server_accept(self.0.as_ptr()) };
+        crate::framework::turn_nvme_flushes_on();
     }
 }
 
