@@ -172,9 +172,9 @@ fn needs_guest_for_the_pcie_driver_whose_trace_shows_our_flushes() {
     );
     let trace = fs::read_to_string(trace).unwrap();
     for (namespace, disk) in [(1, one), (2, two)] {
-        let last = trace
-            .lines()
-            .rfind(|line| line.contains(&format!("nsid {namespace:#x} ")) && !line.contains("READ"));
+        let last = trace.lines().rfind(|line| {
+            line.contains(&format!("nsid {namespace:#x} ")) && !line.contains("READ")
+        });
         assert_mentions(last.unwrap(), &["NVME_NVM_CMD_FLUSH"]);
         assert_eq!(fs::read(disk).unwrap()[0], 0xD0 + namespace);
     }

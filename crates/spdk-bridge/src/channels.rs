@@ -52,7 +52,7 @@ impl Channels {
 
     /// Gives `call` the channel of the caller's reactor, which `open` makes. `call` may park, and
     /// must not panic. `None` once the channels are closed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(
         &self,
         wait: &Wait,

@@ -30,7 +30,7 @@ pub(crate) unsafe fn complete(argument: *mut c_void, status: Status) {
 /// [`complete`] (invariant 6). `ENOMEM` is tried again in each turn, whatever else is in flight.
 ///
 /// The caller is a thread.
-#[inline]
+#[inline(always)]
 pub(crate) fn submit(wait: &Wait, mut start: impl FnMut(*mut c_void) -> c_int) -> Status {
     spend(1);
     loop {

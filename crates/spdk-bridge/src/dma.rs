@@ -162,7 +162,7 @@ impl Needs {
     }
 
     #[inline]
-    fn is_met_by(&self, bytes: &[u8]) -> bool {
+    pub(crate) fn is_met_by(&self, bytes: &[u8]) -> bool {
         bytes.as_ptr().addr() & (self.alignment - 1) == 0 && is_registered(bytes)
     }
 

@@ -30,7 +30,7 @@ impl LocalEvent {
     ///
     /// # Panics
     /// If the caller is not a thread, or if `pending` panics.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, wait: &Wait, pending: impl FnOnce()) {
         if self.is_set.get() {
             return;

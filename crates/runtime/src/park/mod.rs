@@ -94,6 +94,7 @@ impl Wait {
 }
 
 /// Panics in scheduler context, for calls that could not undo their first steps.
+#[inline]
 pub fn assert_may_park(wait: &Wait) {
     if !may_park() {
         wait.refuse();

@@ -14,6 +14,7 @@ use super::Bdev;
 use crate::channels::Channel;
 use crate::completion::{complete, submit};
 use crate::dispatch::on_a_reactor;
+use crate::host::here;
 use crate::status::Status;
 use crate::sys;
 
@@ -44,7 +45,9 @@ unsafe extern "C" fn on_done(
 
 impl Bdev {
     /// `start` gets the descriptor, the channel and the callback's argument.
-    #[inline]
+    ///
+    /// Each return after a switch is mispredicted, so the path to the park is kept to one frame.
+    #[inline(always)]
     fn request(
         &self,
         reason: &'static &'static str,
@@ -53,8 +56,13 @@ impl Bdev {
         let (raw, wait) = (self.descriptor.raw, Wait::new(reason));
         // SAFETY: the descriptor is open until every reactor has closed its slot.
         let open = || unsafe { sys::spdk_bdev_get_io_channel(raw) };
-        let call = |channel| submit(&wait, |argument| start(raw, channel, argument)).check();
-        match self.descriptor.channels.with(&wait, open, call) {
+        let outcome = self.descriptor.channels.with(
+            &wait,
+            open,
+            #[inline(always)]
+            |channel| submit(&wait, |argument| start(raw, channel, argument)).check(),
+        );
+        match outcome {
             Some(Ok(())) => Ok(()),
             outcome => Err(self.explain(outcome.and_then(Result::err))),
         }
@@ -88,6 +96,38 @@ impl Bdev {
 
     fn part_size(&self) -> usize {
         LONGEST.next_multiple_of(self.block_size())
+    }
+
+    /// Whether this is a valid request that SPDK can take as it is, here and in one piece.
+    #[inline(always)]
+    fn is_direct(&self, offset: u64, bytes: &[u8]) -> bool {
+        let (block, len) = (self.block_size() as u64, bytes.len() as u64);
+        let size = self.descriptor.size.load(Relaxed);
+        (1..=LONGEST).contains(&bytes.len())
+            && block.is_power_of_two()
+            && (offset | len) & (block - 1) == 0
+            && offset.checked_add(len).is_some_and(|end| end <= size)
+            && here().is_some()
+            && self.descriptor.needs.is_met_by(bytes)
+    }
+
+    #[inline(never)]
+    fn read_in_parts(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        self.info().check_read(offset, into.len())?;
+        if is_cancelled() {
+            return Err(ErrorKind::Cancelled.into());
+        }
+        let size = self.part_size();
+        let mut parts = (offset..).step_by(size).zip(into.chunks(size));
+        on_a_reactor(|_| parts.try_for_each(|(at, part)| self.read_part(at, part)))
+    }
+
+    #[inline(never)]
+    fn write_in_parts(&self, offset: u64, from: Bufs<'_>) -> Result<()> {
+        self.info().check_write(offset, from.len())?;
+        let size = self.part_size();
+        let mut parts = (offset..).step_by(size).zip(from.chunks(size));
+        on_a_reactor(|_| parts.try_for_each(|(at, part)| self.write_part(at, part)))
     }
 
     #[inline]
@@ -151,34 +191,32 @@ impl BlockDevice for Bdev {
     }
 
     #[inline]
-    fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
-        self.info().check_read(offset, into.len())?;
-        if is_cancelled() {
-            return Err(ErrorKind::Cancelled.into());
-        }
-        on_a_reactor(|_| match into.len() {
-            1..=LONGEST => self.read_part(offset, into),
-            _ => {
-                let mut parts = (offset..)
-                    .step_by(self.part_size())
-                    .zip(into.chunks(self.part_size()));
-                parts.try_for_each(|(at, part)| self.read_part(at, part))
-            }
+    fn read(&self, offset: u64, mut into: BufsMut<'_>) -> Result<()> {
+        let only = into.as_mut_slice();
+        let Some(bytes) = only.filter(|it| self.is_direct(offset, it) && !is_cancelled()) else {
+            return self.read_in_parts(offset, into);
+        };
+        let (first, count) = (self.blocks(offset), self.blocks(bytes.len() as u64));
+        let start = bytes.as_mut_ptr().cast();
+        // SAFETY: the bytes are ours until the completion (invariant 6).
+        self.request(&"Bdev::read", move |raw, channel, argument| unsafe {
+            sys::spdk_bdev_read_blocks(raw, channel, start, first, count, DONE, argument)
         })
     }
 
     #[inline]
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
-        self.info().check_write(offset, from.len())?;
-        on_a_reactor(|_| match from.len() {
-            1..=LONGEST => self.write_part(offset, from),
-            _ => {
-                let mut parts = (offset..)
-                    .step_by(self.part_size())
-                    .zip(from.chunks(self.part_size()));
-                parts.try_for_each(|(at, part)| self.write_part(at, part))
+        match from.as_slice() {
+            Some(bytes) if self.is_direct(offset, bytes) && !self.descriptor.info.read_only => {
+                let (first, count) = (self.blocks(offset), self.blocks(bytes.len() as u64));
+                let start = bytes.as_ptr().cast_mut().cast();
+                // SAFETY: as in `write_part`.
+                self.request(&"Bdev::write", move |raw, channel, argument| unsafe {
+                    sys::spdk_bdev_write_blocks(raw, channel, start, first, count, DONE, argument)
+                })
             }
-        })?;
+            _ => self.write_in_parts(offset, from),
+        }?;
         self.flush_if(options.fua)
     }
 
