@@ -129,9 +129,19 @@ fn the_round_trip_reports_every_queue_or_asks_for_a_second_core() {
 
 #[test]
 fn help_has_examples() {
-    for arguments in ["--help", "bench prime --help", "bench rtt --help"] {
-        let output = rmi(arguments);
+    for (command, first) in [
+        ("", "serve"),
+        ("serve", "serve"),
+        ("bench io", "bench io"),
+        ("bench prime", "bench prime"),
+        ("bench rtt", "bench rtt"),
+    ] {
+        let output = rmi(format!("{command} --help").trim_start());
         assert!(output.status.success());
-        assert!(String::from_utf8_lossy(&output.stdout).contains("Examples:\n  rmi bench"));
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            text.contains(&format!("Examples:\n  rmi {first}")),
+            "{text}"
+        );
     }
 }

@@ -46,6 +46,7 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
 /// Loads the modules of a shared SPDK. They bring SPDK's own reactors, whose RPC methods must find
 /// their names taken already, and complain of that.
 pub(crate) fn load_modules() -> Result<(), Error> {
+    std::hint::black_box(sys::ANCHORS);
     let paths = sys::SHARED_MODULES
         .split_terminator(':')
         .filter_map(|path| CString::new(path).ok());

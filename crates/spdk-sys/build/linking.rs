@@ -5,6 +5,7 @@
 
 use std::env;
 
+use crate::anchors;
 use crate::install::Install;
 
 /// These bring SPDK's own reactors and their schedulers.
@@ -35,7 +36,7 @@ pub fn link(install: &Install) -> Result<(), String> {
     for folder in &install.library_folders {
         println!("cargo::rustc-link-search=native={}", folder.display());
     }
-    let mut modules = Vec::new();
+    let (mut modules, mut needed) = (Vec::new(), Vec::new());
     for library in install
         .libraries
         .iter()
@@ -50,12 +51,19 @@ pub fn link(install: &Install) -> Result<(), String> {
             Some(_) if is_static && library.starts_with("isal") => "static:-bundle",
             Some(path) if is_spdks => {
                 modules.push(path.display().to_string());
+                if library.starts_with("rte_") {
+                    needed.push(path);
+                }
                 "dylib"
             }
-            _ => "dylib",
+            _ if is_static => "dylib",
+            path => {
+                needed.push(path.map_or_else(|| anchors::system_path(library), Ok)?);
+                "dylib"
+            }
         };
         println!("cargo::rustc-link-lib={kind}={library}");
     }
     println!("cargo::rustc-env=SHARED_MODULES={}", modules.join(":"));
-    Ok(())
+    anchors::generate(&needed)
 }

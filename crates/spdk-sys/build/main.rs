@@ -1,6 +1,8 @@
 //! Finds an installed SPDK, generates bindings to its headers, and links its libraries.
 
 #[cfg(feature = "spdk")]
+mod anchors;
+#[cfg(feature = "spdk")]
 mod bindings;
 #[cfg(feature = "spdk")]
 mod install;
