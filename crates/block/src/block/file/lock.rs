@@ -10,8 +10,23 @@ const WRITES: i64 = 101;
 const FORBIDS_WRITING: i64 = 201;
 const FORBIDS_RESIZING: i64 = 203;
 
+/// Gives the locks up when it is dropped. Closing the file would not do that while a child process,
+/// between its fork and its exec, has a copy of the descriptor.
+#[derive(Debug)]
+pub(super) struct Claim(File);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        for byte in [WRITES, FORBIDS_WRITING, FORBIDS_RESIZING] {
+            lock_byte(&self.0, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+        }
+        drop(self.0.unlock());
+    }
+}
+
 /// Takes `flock`'s lock, and makes QEMU's claims.
-pub(super) fn claim(file: &File, writes: bool) -> io::Result<()> {
+pub(super) fn claim(file: &File, writes: bool) -> io::Result<Claim> {
+    let claim = Claim(file.try_clone()?);
     let in_use = || {
         let message = "another server or program has it open; stop that, or serve a copy";
         io::Error::new(io::ErrorKind::ResourceBusy, message)
@@ -37,7 +52,7 @@ pub(super) fn claim(file: &File, writes: bool) -> io::Result<()> {
     };
     match is_theirs(WRITES) || writes && is_theirs(FORBIDS_WRITING) {
         true => Err(in_use()),
-        false => Ok(()),
+        false => Ok(claim),
     }
 }
 
@@ -53,4 +68,19 @@ fn lock_byte(file: &File, command: i32, kind: i32, byte: i64) -> Option<i32> {
     // SAFETY: both commands take a pointer to one `flock`, and use it only during the call.
     let status = unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) };
     (status == 0).then_some(lock.l_type.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_of_the_descriptor_does_not_keep_a_dropped_claim() {
+        let open = || File::open(std::env::current_exe().unwrap()).unwrap();
+        let first = open();
+        let held = claim(&first, true).unwrap();
+        assert!(claim(&open(), true).is_err());
+        drop(held);
+        assert!(claim(&open(), true).is_ok());
+    }
 }

@@ -24,6 +24,7 @@ use super::{BlockDevice, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptio
 /// share. Once one has failed, all later ones fail, since the kernel may have dropped the data.
 pub struct FileDevice {
     file: File,
+    _claim: lock::Claim,
     info: Info,
     /// What direct I/O needs of each segment's address and length, or else 1.
     alignment: usize,
@@ -48,9 +49,10 @@ impl FileDevice {
         FileOptions::default()
     }
 
-    fn new(file: File, info: Info, alignment: usize) -> Self {
+    fn new(file: File, claim: lock::Claim, info: Info, alignment: usize) -> Self {
         Self {
             file,
+            _claim: claim,
             info,
             alignment,
             bounces: AtomicU64::new(0),

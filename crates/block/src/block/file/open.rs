@@ -95,8 +95,8 @@ impl FileOptions {
                     }
                     _ => error,
                 })?;
-                lock::claim(&file, !self.read_only)?;
-                self.finish(file)
+                let claim = lock::claim(&file, !self.read_only)?;
+                self.finish(file, claim)
             }
             (Ok(_), _) => Err(invalid("it is neither a file nor a block device")),
             (Err(error), _) if error.kind() != io::ErrorKind::NotFound => Err(error),
@@ -115,7 +115,7 @@ impl FileOptions {
     }
 
     fn fill_in(&self, file: File, path: &Path, size: u64) -> io::Result<FileDevice> {
-        lock::claim(&file, true)?;
+        let claim = lock::claim(&file, true)?;
         file.set_len(size)?;
         // A flush promises nothing unless the file's name is on the disk too.
         file.sync_all()?;
@@ -123,10 +123,10 @@ impl FileOptions {
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty());
         File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
-        self.finish(file)
+        self.finish(file, claim)
     }
 
-    fn finish(&self, file: File) -> io::Result<FileDevice> {
+    fn finish(&self, file: File, claim: lock::Claim) -> io::Result<FileDevice> {
         let Facts {
             size,
             id,
@@ -161,6 +161,11 @@ impl FileOptions {
             rustix::fs::fcntl_setfl(&file, flags).map_err(refused)?;
         }
         let info = info.with_read_only(self.read_only);
-        Ok(FileDevice::new(file.into(), info, alignment as usize))
+        Ok(FileDevice::new(
+            file.into(),
+            claim,
+            info,
+            alignment as usize,
+        ))
     }
 }
