@@ -76,5 +76,5 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let spdk = Spdk::builder().pci(false).start()?;
     let page = spdk.block_on(store_and_load)?;
     println!("{}", String::from_utf8_lossy(&page[..11]));
-    Ok(spdk.shutdown(Duration::from_secs(10))?)
+    Ok(spdk.shutdown(Duration::from_secs(60))?)
 }

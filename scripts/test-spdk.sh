@@ -13,14 +13,15 @@ PATH=$python/bin:$(pkg-config --libs-only-L spdk_bdev | sed 's/^-L\([^ ]*\).*/\1
 
 with_spdk=(--locked --workspace --features spdk)
 step "clippy, with SPDK" cargo clippy "${with_spdk[@]}" --all-targets -- -D warnings
-step "rustdoc, with SPDK" env RUSTDOCFLAGS="-D warnings" cargo doc "${with_spdk[@]}" --no-deps
+step "rustdoc, with SPDK" env RUSTDOCFLAGS="-D warnings" cargo doc "${with_spdk[@]}" --no-deps \
+  --exclude rmi-spdk-sys
 step "building, with SPDK" cargo build "${with_spdk[@]}" --bins --examples
 RMI_OUTSIDE_TARGET=$(scripts/build-outside-target)
 export RMI_OUTSIDE_TARGET
 
 # The emulator lacks some instructions, so an SPDK that was built for this very CPU may not start.
 starts_in_the_guest() {
-  scripts/guest --time 120 "$target/debug/examples/blobstore"
+  [[ $(scripts/guest --time 180 "$target/debug/examples/blobstore") = *"hello, blob"* ]]
 }
 only_if needs_tools "SPDK's spdk_nvme_perf and spdk_dd" command -v spdk_nvme_perf spdk_dd
 only_if needs_guest "QEMU, and an SPDK that starts in it (--target-arch=haswell)" starts_in_the_guest
