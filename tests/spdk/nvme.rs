@@ -70,6 +70,11 @@ fn flush_and_fua_reach_a_rust_bdev_through_the_driver_and_the_target() {
                 .to_string()
                 .contains("replaced")
         });
+        assert_eq!(
+            Controller::connect(address).unwrap_err().kind(),
+            ErrorKind::Busy
+        );
+        drop((controller, namespace));
         let controller = Controller::connect(address).unwrap();
         let namespace = controller.namespace(1).unwrap();
         read(&namespace, 0).unwrap();

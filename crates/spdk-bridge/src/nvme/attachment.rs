@@ -5,10 +5,10 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_void};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -36,6 +36,37 @@ pub(super) struct Attachment {
     /// Dropping the first detaches, and the second is dropped after that.
     keeper: Option<(mpsc::Sender<()>, Reader<()>)>,
     _listing: Listing,
+}
+
+/// The addresses that are attached. SPDK would give a second caller the same controller, whose
+/// namespaces one admin thread would then read while the other rebuilds them.
+static CLAIMED: Mutex<Vec<Arc<sys::spdk_nvme_transport_id>>> = Mutex::new(Vec::new());
+
+struct Claim(Arc<sys::spdk_nvme_transport_id>);
+
+impl Claim {
+    fn new(address: &str) -> Result<Self> {
+        let id = Arc::from(parse(address)?);
+        let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: SPDK only reads the ids, whose strings end.
+        let is_same =
+            |other: &Arc<_>| unsafe { sys::spdk_nvme_transport_id_compare(&*id, &**other) == 0 };
+        if claimed.iter().any(is_same) {
+            let message = format!(
+                "`{address}` is attached already; share that controller, or first drop it and its namespaces"
+            );
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        claimed.push(Arc::clone(&id));
+        Ok(Self(id))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+        claimed.retain(|id| !Arc::ptr_eq(id, &self.0));
+    }
 }
 
 fn parse(address: &str) -> Result<Box<sys::spdk_nvme_transport_id>> {
@@ -120,7 +151,7 @@ impl Attachment {
     #[track_caller]
     pub(super) fn new(address: &str) -> Result<Arc<Self>> {
         framework::check_running()?;
-        let (id, runtime, mark) = (parse(address)?, &host()?.runtime, Mark::now());
+        let (claim, runtime, mark) = (Claim::new(address)?, &host()?.runtime, Mark::now());
         let ((report, outcome), (alive, gone), (wanted, unwanted)) =
             (oneshot(), oneshot(), mpsc::channel::<()>());
         // SAFETY: this thread alone attaches and detaches. It frees the queue pairs once the
@@ -129,9 +160,10 @@ impl Attachment {
             drop(rmi_runtime::raw::pin_to(
                 host().map_or(&[], |host| &host.allowed_cpus),
             ));
-            let controller = sys::spdk_nvme_connect(&*id, ptr::null(), 0);
+            let controller = sys::spdk_nvme_connect(&*claim.0, ptr::null(), 0);
             if controller.is_null() {
-                return;
+                // Before the caller hears of the failure, since it may try again at once.
+                return drop(claim);
             }
             if let Some(queues) = Queues::new(controller, runtime.reactors()) {
                 let identity = identify(controller);
@@ -153,7 +185,7 @@ impl Attachment {
                 queues.free();
             }
             sys::spdk_nvme_detach(controller);
-            drop(alive);
+            drop((claim, alive));
         };
         thread::Builder::new()
             .name("rmi-nvme-admin".to_owned())

@@ -31,7 +31,8 @@ impl Controller {
     /// Attaches the controller at `address`. Parks.
     ///
     /// # Errors
-    /// `InvalidInput` for a bad address, and `Offline` if nothing answers there.
+    /// `InvalidInput` for a bad address, `Offline` if nothing answers there, and `Busy` while an
+    /// earlier `Controller` for it, or one of its namespaces, is alive.
     #[track_caller]
     pub fn connect(address: &str) -> Result<Self> {
         Attachment::new(address).map(Self)
