@@ -2,18 +2,20 @@
 //!
 //! Memory is fit if SPDK has it registered, which a map of SPDK's tells without a lock. `IoBuf`s are
 //! made so: with huge pages they come from SPDK's heap, whose physical addresses hold, and without
-//! them their regions are registered.
+//! them their regions are registered. SPDK's own memory enters the registry in turn, so that an RDMA
+//! adapter knows the buffers of its targets.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Mutex, PoisonError};
 use std::{io, slice};
 
 use libc::iovec;
 use rmi_block::block::{self, ErrorKind};
-use rmi_io::raw::{Domain, Registrar, Source};
+use rmi_io::raw::{Domain, Region, Registrar, Source};
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use smallvec::SmallVec;
 
@@ -24,6 +26,28 @@ const REGISTERED: u64 = 1;
 const MOST_SEGMENTS: usize = 32;
 
 static MAP: AtomicPtr<sys::spdk_mem_map> = AtomicPtr::new(ptr::null_mut());
+
+/// SPDK's own memory.
+static HEAP: Mutex<Vec<Region>> = Mutex::new(Vec::new());
+/// Without huge pages the heap never changes after the start, and later news is of our own regions,
+/// which comes under the registry's lock.
+static FOLLOWS_HEAP: AtomicBool = AtomicBool::new(true);
+
+/// # Safety
+/// The arguments are those of one of SPDK's notifications.
+unsafe fn follow_heap(start: NonNull<u8>, len: usize, has_come: bool) {
+    let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
+    let (first, end) = (start.addr().get(), start.addr().get() + len);
+    heap.retain(|it| {
+        it.start().addr().get() + it.size() <= first || end <= it.start().addr().get()
+    });
+    // SAFETY: SPDK tells of the memory again before it unmaps it, and no overlap is left.
+    match has_come.then(|| unsafe { Region::foreign(start, len) }) {
+        Some(Ok(region)) => heap.push(region),
+        Some(Err(error)) => tracing::warn!("RDMA will copy some of SPDK's buffers: {error}"),
+        None => {}
+    }
+}
 
 unsafe extern "C" fn on_change(
     _: *mut c_void,
@@ -37,6 +61,10 @@ unsafe extern "C" fn on_change(
     } else {
         0
     };
+    if let Some(start) = NonNull::new(start.cast()).filter(|_| FOLLOWS_HEAP.load(Relaxed)) {
+        // SAFETY: this is the notification.
+        unsafe { follow_heap(start, len, mark == REGISTERED) };
+    }
     // SAFETY: SPDK passes the map that it is updating.
     unsafe { sys::spdk_mem_map_set_translation(map, start.addr() as u64, len as u64, mark) }
 }
@@ -47,8 +75,14 @@ extern "C" fn are_alike(one: u64, other: u64) -> c_int {
 
 struct WithSpdk;
 
+/// The key of memory that SPDK had already.
+const SPDKS_OWN: u64 = 1;
+
 impl Registrar for WithSpdk {
     fn register(&mut self, start: NonNull<u8>, len: usize) -> io::Result<u64> {
+        if is_registered(NonNull::slice_from_raw_parts(start, len).as_ptr()) {
+            return Ok(SPDKS_OWN);
+        }
         // SAFETY: the memory stays mapped until `unregister`.
         match unsafe { sys::spdk_mem_register(start.as_ptr().cast(), len) } {
             0 => Ok(0),
@@ -56,9 +90,11 @@ impl Registrar for WithSpdk {
         }
     }
 
-    fn unregister(&mut self, start: NonNull<u8>, len: usize, _: u64) {
-        // SAFETY: it was registered, and no buffer is left in it.
-        unsafe { sys::spdk_mem_unregister(start.as_ptr().cast(), len) };
+    fn unregister(&mut self, start: NonNull<u8>, len: usize, key: u64) {
+        if key != SPDKS_OWN {
+            // SAFETY: it was registered, and no buffer is left in it.
+            unsafe { sys::spdk_mem_unregister(start.as_ptr().cast(), len) };
+        }
     }
 }
 
@@ -92,17 +128,17 @@ pub(crate) fn install(has_huge_pages: bool) -> Result<(), Error> {
         // SAFETY: SPDK's heap gives zeroes of the size and the alignment that are asked for.
         unsafe { Source { allocate, free }.install() };
     } else {
+        FOLLOWS_HEAP.store(false, Relaxed);
         std::mem::forget(Domain::attach(WithSpdk).map_err(|error| Error::start(action, error))?);
     }
     Ok(())
 }
 
 #[inline]
-fn is_registered(bytes: &[u8]) -> bool {
+fn is_registered(bytes: *const [u8]) -> bool {
     let (map, mut len) = (MAP.load(Acquire), bytes.len() as u64);
     // SAFETY: the map is never freed, and the address is only looked up.
-    let look_up =
-        |len| unsafe { sys::spdk_mem_map_translate(map, bytes.as_ptr().addr() as u64, len) };
+    let look_up = |len| unsafe { sys::spdk_mem_map_translate(map, bytes.addr() as u64, len) };
     !map.is_null() && look_up(&mut len) == REGISTERED && len == bytes.len() as u64
 }
 

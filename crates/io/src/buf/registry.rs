@@ -6,6 +6,7 @@
 //! all, and a request finds its key with one load.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::ptr::{self, NonNull};
@@ -60,6 +61,11 @@ impl Record {
         }
     }
 
+    fn holds(&self, bytes: &[u8]) -> bool {
+        let offset = bytes.as_ptr().addr().checked_sub(self.start.addr().get());
+        offset.is_some_and(|offset| offset + bytes.len() <= self.len)
+    }
+
     fn key(&self, slot: usize) -> Option<u64> {
         Some(self.keys[slot].load(Acquire)).filter(|&key| key != NO_KEY)
     }
@@ -67,8 +73,17 @@ impl Record {
 
 struct Registry {
     registrars: BTreeMap<usize, Box<dyn Registrar>>,
-    /// By address.
-    records: BTreeMap<usize, Arc<Record>>,
+    /// By whether they are foreign, and then by address. A source's regions lie inside foreign ones.
+    records: BTreeMap<(bool, usize), Arc<Record>>,
+}
+
+/// Counts the regions that have left, which is when the caches below go stale.
+static DEPARTURES: AtomicU64 = AtomicU64::new(0);
+const MOST_CACHED: usize = 8;
+
+std::thread_local! {
+    /// The regions that `find_key` has found on this OS thread, and `DEPARTURES` at that time.
+    static FOUND: RefCell<(Vec<Arc<Record>>, u64)> = const { RefCell::new((Vec::new(), 0)) };
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
@@ -141,7 +156,7 @@ impl Region {
     /// Enters memory that something else owns, such as SPDK's heap.
     ///
     /// # Safety
-    /// The memory stays mapped until the region is dropped, and overlaps no other region.
+    /// The memory stays mapped until the region is dropped, and overlaps no other foreign region.
     pub unsafe fn foreign(start: NonNull<u8>, len: usize) -> io::Result<Self> {
         Self::enter(start, len, Owner::Foreign)
     }
@@ -156,8 +171,15 @@ impl Region {
             region.record.register(slot, &mut **registrar)?;
         }
         let record = Arc::clone(&region.record);
-        registry.records.insert(start.addr().get(), record);
+        registry.records.insert(region.place(), record);
         Ok(region)
+    }
+
+    fn place(&self) -> (bool, usize) {
+        (
+            matches!(self.owner, Owner::Foreign),
+            self.start().addr().get(),
+        )
     }
 
     /// The first byte.
@@ -180,7 +202,8 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let mut registry = registry();
-        registry.records.remove(&self.start().addr().get());
+        registry.records.remove(&self.place());
+        DEPARTURES.fetch_add(1, Release);
         for (&slot, registrar) in &mut registry.registrars {
             self.record.unregister(slot, &mut **registrar);
         }
@@ -222,13 +245,34 @@ impl Domain {
         Ok(Self { slot })
     }
 
-    /// The key of the region that holds all of `bytes`, for memory of unknown origin. Takes the
-    /// registry's lock.
+    /// The key of a region that holds all of `bytes`, for memory of unknown origin. Takes no lock
+    /// if that is one of the last few that this OS thread has found.
     pub fn find_key(&self, bytes: &[u8]) -> Option<u64> {
-        let (registry, address) = (registry(), bytes.as_ptr().addr());
-        let (&start, record) = registry.records.range(..=address).next_back()?;
-        let is_inside = address - start + bytes.len() <= record.len;
-        record.key(self.slot).filter(|_| is_inside)
+        let find = |found: &RefCell<(Vec<Arc<Record>>, u64)>| {
+            let ((records, seen), departures) =
+                (&mut *found.borrow_mut(), DEPARTURES.load(Acquire));
+            if std::mem::replace(seen, departures) != departures {
+                records.clear();
+            }
+            if let Some(record) = records.iter().find(|record| record.holds(bytes)) {
+                return record.key(self.slot);
+            }
+            let (registry, address) = (registry(), bytes.as_ptr().addr());
+            let nearest = |kind| {
+                registry
+                    .records
+                    .range((kind, 0)..=(kind, address))
+                    .next_back()
+            };
+            let (_, record) = [true, false]
+                .into_iter()
+                .filter_map(nearest)
+                .find(|(_, it)| it.holds(bytes))?;
+            records.truncate(MOST_CACHED - 1);
+            records.insert(0, Arc::clone(record));
+            record.key(self.slot)
+        };
+        FOUND.try_with(find).ok()?
     }
 }
 
