@@ -4,7 +4,7 @@
 //! a *thread* when a reactor gives it a pooled stack. A thread that waits *parks*, and its reactor
 //! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
 //! [`net`] and [`fs`] have sockets and files that park. A [`block::BlockDevice`] is a disk, which
-//! [`nbd`] serves.
+//! [`nbd`] serves. [`rdma`] joins nodes.
 //!
 //! ```
 //! use rmi::sync::{IVar, queue};
@@ -47,7 +47,7 @@ pub use rmi_runtime::{
 pub use {
     rmi_block::{block, nbd},
     rmi_io::{fs, net, signal},
-    rmi_sync as sync,
+    rmi_rdma as rdma, rmi_sync as sync,
 };
 
 #[cfg(feature = "spdk")]

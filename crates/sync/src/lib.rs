@@ -45,5 +45,11 @@ pub use rwlock::{
 pub use semaphore::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 pub use wait_group::WaitGroup;
 
+/// What the other `rmi` crates build on. It changes with them.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::queue::operation::{Operation, Ticket};
+}
+
 #[cfg(all(test, loom))]
 mod loom_tests;

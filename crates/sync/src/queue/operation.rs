@@ -10,9 +10,11 @@ use rmi_runtime::{CancelToken, JoinHandle, ScopedJoinHandle};
 pub enum Ticket {
     /// A message or a slot is reserved, or an event has happened.
     Reserved,
+    /// The other side has gone.
     Disconnected,
     /// The key of a rendezvous's packet.
     Packet(usize),
+    /// A timer's message.
     Due(Instant),
 }
 
@@ -25,6 +27,7 @@ pub trait Operation {
     /// `only_watches` will not reserve.
     fn enrol<'a>(&'a self, enrolment: &mut Enrolment<'a>, key: usize, only_watches: bool) -> bool;
 
+    /// Chooses the operation if it is ready.
     fn reserve(&self) -> Option<Ticket> {
         self.is_ready().then_some(Ticket::Reserved)
     }

@@ -1,0 +1,221 @@
+//! Listening, and the acceptor's side of making a link.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rmi_io::net::{TcpListener, TcpStream, ToSocketAddrs};
+use rmi_runtime::raw::now;
+use rmi_runtime::{CancelToken, Class};
+use rmi_sync::queue::{self, Receiver, Sender, select};
+
+use super::handshake::{Handshake, Intro, Purpose};
+use super::roster::CROSSED;
+use super::{Slot, Timed, lock};
+use crate::builder::MOST_PORTS;
+use crate::engine::Draft;
+use crate::node::Shared;
+use crate::shared_link::Parts;
+use crate::wire::Endpoint;
+use crate::{Builder, Error, Result};
+
+/// The threads that listen.
+pub(crate) struct Acceptor {
+    /// Disconnected once every listening socket has been closed.
+    stopped: Receiver<()>,
+}
+
+/// What the listening and the handshaking threads share.
+struct Porch {
+    node: Arc<Shared>,
+    class: Class,
+    /// Has room for as many strangers as may be in their handshakes at once. Others wait in the
+    /// kernel's queue.
+    strangers: (Sender<()>, Receiver<()>),
+    warned_at: Mutex<Option<Instant>>,
+}
+
+impl Acceptor {
+    pub(crate) fn bind(settings: &Builder) -> Result<Vec<(TcpListener, SocketAddr)>> {
+        let bind = |text: &String| {
+            let addresses = Vec::from_iter(text.to_socket_addrs().map_err(|error| {
+                Error::invalid(format!(
+                    "cannot listen on `{text}`: {error}; write HOST:PORT"
+                ))
+            })?);
+            let is_open = settings.key.is_none() && !settings.allows_anyone;
+            if is_open
+                && !addresses
+                    .iter()
+                    .all(|it| it.ip().to_canonical().is_loopback())
+            {
+                return Err(Error::invalid(format!(
+                    "listening on {text} would let anyone on the network in; set a key, or allow unauthenticated peers"
+                )));
+            }
+            let bound = TcpListener::bind(&addresses[..]).and_then(|it| Ok((it.local_addr()?, it)));
+            let (address, listener) = bound
+                .map_err(|error| Error::unavailable(format!("cannot listen on {text}: {error}")))?;
+            Ok((listener, address))
+        };
+        settings.addresses.iter().map(bind).collect()
+    }
+
+    pub(crate) fn start(
+        node: &Arc<Shared>,
+        listeners: Vec<(TcpListener, SocketAddr)>,
+    ) -> Result<Option<Self>> {
+        if listeners.is_empty() {
+            return Ok(None);
+        }
+        let class = Class::builder("rdma handshakes").reserve(listeners.len() + 1);
+        let porch = Arc::new(Porch {
+            node: Arc::clone(node),
+            class: class.build(&node.runtime).map_err(Error::unavailable)?,
+            strangers: queue::bounded((node.runtime.max_threads() / 8).clamp(1, 256)),
+            warned_at: Mutex::new(None),
+        });
+        let (alive, stopped) = queue::bounded(0);
+        for (listener, address) in listeners {
+            let (own, alive) = (Arc::clone(&porch), alive.clone());
+            porch.spawn(format!("rdma listener on {address}"), None, move || {
+                own.listen(&listener);
+                drop((listener, alive));
+            })?;
+        }
+        Ok(Some(Self { stopped }))
+    }
+
+    pub(crate) fn wait_until_stopped(&self, deadline: Instant) {
+        let _ = self.stopped.recv_deadline(deadline);
+    }
+}
+
+impl Porch {
+    fn spawn(
+        &self,
+        name: String,
+        reactor: Option<usize>,
+        f: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let thread = rmi_runtime::Builder::new().name(name).class(&self.class);
+        let thread = reactor
+            .into_iter()
+            .fold(thread, rmi_runtime::Builder::reactor);
+        thread
+            .cancel_token(&self.node.closing.child())
+            .spawn(f)
+            .map(drop)
+            .map_err(|_| Error::closed())
+    }
+
+    fn listen(self: &Arc<Self>, listener: &TcpListener) {
+        let stop = CancelToken::current();
+        while !stop.is_cancelled() {
+            select! {
+                send(self.strangers.0, ()) -> _ => {}
+                recv(stop) -> () => return,
+            }
+            match listener.accept() {
+                Ok((socket, from)) => {
+                    let this = Arc::clone(self);
+                    drop(
+                        self.spawn(format!("rdma handshake with {from}"), None, move || {
+                            this.report(from, this.receive(socket, from));
+                            let _ = this.strangers.1.try_recv();
+                        }),
+                    );
+                }
+                Err(error) => {
+                    let _ = self.strangers.1.try_recv();
+                    if !stop.wait_timeout(Duration::from_millis(20)) {
+                        self.warn(format_args!("could not accept a peer: {error}"));
+                    }
+                }
+            }
+        }
+    }
+
+    fn report(&self, from: SocketAddr, result: Result<()>) {
+        if let Some(error) = result.err().filter(|error| error.to_string() != CROSSED) {
+            self.warn(format_args!("refused the node at {from}: {error}"));
+        }
+    }
+
+    /// At most once a second, so that strangers cannot fill the log.
+    fn warn(&self, message: std::fmt::Arguments<'_>) {
+        let mut warned_at = lock(&self.warned_at);
+        let is_due = warned_at.is_none_or(|at| now() - at >= Duration::from_secs(1));
+        if is_due && !self.node.closing.is_cancelled() {
+            *warned_at = Some(now());
+            drop(warned_at);
+            tracing::warn!("{message}");
+        }
+    }
+
+    fn receive(self: &Arc<Self>, socket: TcpStream, from: SocketAddr) -> Result<()> {
+        let node = &self.node;
+        let stream = Timed::new(socket, node.settings.peer_timeout);
+        let (mut handshake, Intro { profile, purpose }) =
+            Handshake::accept(stream, node.settings.key.as_deref())?;
+        if let Err(error) = node.profile.check(&profile) {
+            return self.answer(&mut handshake, Err(error));
+        }
+        let (slot, endpoint) = match purpose {
+            Purpose::Meet => return self.answer(&mut handshake, Ok(Endpoint::default())),
+            Purpose::SharedLink(endpoint) => return self.share(handshake, &endpoint),
+            Purpose::Link { to_incarnation, .. } if to_incarnation != node.profile.incarnation => {
+                return self.answer(
+                    &mut handshake,
+                    Err(Error::refused("the node has restarted")),
+                );
+            }
+            Purpose::Link { slot, endpoint, .. } => (slot, endpoint),
+        };
+        let Slot { path, lane } = slot;
+        if usize::from(path) >= MOST_PORTS || lane >= node.profile.terms(&profile).lanes {
+            return self.answer(&mut handshake, Err(Error::refused("no such link")));
+        }
+        let seat = match node.roster.admit(node, &profile, from, slot) {
+            Ok(seat) => seat,
+            Err(error) => return self.answer(&mut handshake, Err(error)),
+        };
+        let (this, reactor) = (Arc::clone(self), slot.reactor(node.profile.reactors));
+        self.spawn(format!("rdma link from {from}"), Some(reactor), move || {
+            let draft = handshake
+                .stream
+                .local_ip()
+                .and_then(|local| Draft::open(&this.node, path, local));
+            let draft = draft.and_then(|draft| draft.aim(seat, &endpoint).map(|()| draft));
+            let own = draft.as_ref().map(Draft::endpoint).map_err(Error::clone);
+            let answered = this.answer(&mut handshake, own);
+            this.report(
+                from,
+                answered.and_then(|()| draft?.start(handshake.stream.into_std())),
+            );
+        })
+    }
+
+    fn share(&self, mut handshake: Handshake<Timed>, theirs: &Endpoint) -> Result<()> {
+        let Some(taker) = self.node.shared_links.get() else {
+            return self.answer(
+                &mut handshake,
+                Err(Error::refused("the node runs no benchmark")),
+            );
+        };
+        let mut parts = Parts::open(&self.node, handshake.stream.local_ip()?)?;
+        parts.aim(&self.node, theirs)?;
+        self.answer(&mut handshake, Ok(parts.endpoint()))?;
+        parts.start(handshake.stream.into_std())?;
+        taker.try_send(parts).map_err(|_| Error::closed())
+    }
+
+    /// Passes a refusal on to the dialer, and returns it.
+    fn answer(&self, handshake: &mut Handshake<Timed>, endpoint: Result<Endpoint>) -> Result<()> {
+        let answer = endpoint
+            .as_ref()
+            .map(|&endpoint| (self.node.profile.clone(), endpoint));
+        let sent = handshake.answer(&answer.map_err(Error::to_string));
+        endpoint.and(sent)
+    }
+}

@@ -1,0 +1,34 @@
+//! Making links, and knowing who is at their other ends.
+//!
+//! Every link begins as a TCP connection, on which the two sides authenticate and agree. On the tcp
+//! transport the link then takes that connection over, and on verbs it is closed.
+
+mod accept;
+pub(crate) mod dial;
+pub(crate) mod handshake;
+mod member;
+mod profile;
+mod roster;
+mod timed;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use accept::Acceptor;
+pub(crate) use member::{Member, Seat};
+pub(crate) use profile::{Profile, Slot, Terms};
+pub(crate) use roster::Roster;
+pub(crate) use timed::Timed;
+
+use crate::{Error, Result};
+
+/// For state that changes rarely, and is locked for a moment with no park.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::unavailable(format!("no random numbers: {error}")))?;
+    Ok(bytes)
+}

@@ -1,0 +1,133 @@
+//! What two nodes tell each other, and what follows from it.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::builder::{LONGEST_NAME, LONGEST_TIMEOUT, MOST_BYTES, MOST_PORTS, SHORTEST_TIMEOUT};
+use crate::{Builder, Error, Result, Transport};
+
+const MOST_REACTORS: u16 = 4096;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Profile {
+    pub(crate) name: String,
+    pub(crate) incarnation: u64,
+    pub(crate) transport: Transport,
+    pub(crate) reactors: u16,
+    pub(crate) addresses: Vec<SocketAddr>,
+    named_ports: u8,
+    max_message: u32,
+    tag_window: u32,
+    timeout_ms: u32,
+}
+
+/// What holds between two nodes. Both work it out alike.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    /// Lane `i` joins the reactors `i % n` of the two nodes, so each reactor has at least one.
+    pub(crate) lanes: u16,
+    pub(crate) max_message: usize,
+    pub(crate) tag_window: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) their_reactors: u16,
+    pub(crate) their_incarnation: u64,
+}
+
+/// The place of one link among those of two nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Slot {
+    /// A pair of ports.
+    pub(crate) path: u8,
+    pub(crate) lane: u16,
+}
+
+impl Slot {
+    pub(crate) fn reactor(self, reactors: u16) -> usize {
+        (self.lane % reactors).into()
+    }
+}
+
+impl Profile {
+    pub(crate) fn new(
+        settings: &Builder,
+        incarnation: u64,
+        transport: Transport,
+        reactors: usize,
+        addresses: Vec<SocketAddr>,
+    ) -> Self {
+        Self {
+            name: settings.name.clone(),
+            incarnation,
+            transport,
+            reactors: reactors.try_into().unwrap_or(u16::MAX),
+            addresses,
+            named_ports: settings.ports.len() as u8,
+            max_message: settings.max_message as u32,
+            tag_window: settings.tag_window as u32,
+            timeout_ms: settings.peer_timeout.as_millis() as u32,
+        }
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout_ms.into())
+    }
+
+    /// Whether this node can work with one that said `theirs`. The message suits either's log.
+    pub(crate) fn check(&self, theirs: &Self) -> Result<()> {
+        let is_size = |bytes: u32| (1..=MOST_BYTES).contains(&(bytes as usize));
+        let is_in_range = theirs.name.len() <= LONGEST_NAME
+            && (1..=MOST_REACTORS).contains(&theirs.reactors)
+            && theirs.addresses.len().max(theirs.named_ports.into()) <= MOST_PORTS
+            && is_size(theirs.max_message)
+            && is_size(theirs.tag_window)
+            && (SHORTEST_TIMEOUT..=LONGEST_TIMEOUT).contains(&theirs.timeout());
+        Err(Error::refused(if !is_in_range {
+            "a node's settings are out of range".to_owned()
+        } else if theirs.incarnation == self.incarnation {
+            "a node cannot connect to itself".to_owned()
+        } else if !self.name.is_empty() && theirs.name == self.name {
+            format!(
+                "both nodes are named `{}`; give each its own name",
+                self.name
+            )
+        } else if theirs.transport != self.transport {
+            format!(
+                "one node uses {} and the other {}; set the same transport on both",
+                self.transport, theirs.transport
+            )
+        } else {
+            return Ok(());
+        }))
+    }
+
+    pub(crate) fn terms(&self, theirs: &Self) -> Terms {
+        Terms {
+            lanes: self.reactors.max(theirs.reactors),
+            max_message: self.max_message.min(theirs.max_message) as usize,
+            tag_window: self.tag_window.min(theirs.tag_window) as usize,
+            timeout: self.timeout().min(theirs.timeout()),
+            their_reactors: theirs.reactors,
+            their_incarnation: theirs.incarnation,
+        }
+    }
+
+    /// The address to dial for each path to a node that said `theirs` when `reached`.
+    pub(crate) fn paths(&self, theirs: &Self, reached: SocketAddr) -> Vec<SocketAddr> {
+        let as_seen_here = |&address: &SocketAddr| match address.ip() {
+            ip if ip.is_unspecified() => Some(SocketAddr::new(reached.ip(), address.port())),
+            ip if ip.is_loopback() && !reached.ip().is_loopback() => None,
+            _ => Some(address),
+        };
+        let mut addresses = Vec::from_iter(theirs.addresses.iter().filter_map(as_seen_here));
+        // Behind a proxy or a NAT, the addresses that a node knows are of no use.
+        if !addresses.contains(&reached) {
+            addresses = vec![reached];
+        }
+        let paths = addresses
+            .len()
+            .max(self.named_ports.min(theirs.named_ports).into());
+        addresses.into_iter().cycle().take(paths).collect()
+    }
+}

@@ -1,0 +1,193 @@
+//! What a thread does to send or to call.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rmi_io::Bufs;
+use rmi_runtime::CancelToken;
+use rmi_runtime::raw::{Wait, now};
+
+use super::completion::Completion;
+use super::gate::Charge;
+use super::outbound::Owner;
+use super::packet::{ANY_SHARD, Header, Kind, cost};
+use super::session::{Phase, Session};
+use super::{Address, Engine, State};
+use crate::call::CallState;
+use crate::control::Member;
+use crate::inbox::Mailbox;
+use crate::waiting::{check_deadline, check_patience};
+use crate::{Call, Error, ErrorKind, Peer, Result};
+
+/// For a link that broke while the thread was parked. The operation then takes another.
+pub(super) fn gone() -> Error {
+    Error::down("the link broke")
+}
+
+impl Engine {
+    /// Chooses a link, and looks at its session. While only other reactors have links, it waits.
+    #[inline]
+    pub(super) fn route<R>(
+        &self,
+        peer: &Peer,
+        tag: Option<u16>,
+        wait: &Wait,
+        look: impl Fn(&mut Session) -> R,
+    ) -> Result<(Address, R)> {
+        let member = peer.member();
+        let choose = || {
+            self.with(|state| match state.links.choose(member.id, tag) {
+                Some((_, session)) if session.phase != Phase::Up => Err(Error::closed()),
+                chosen => Ok(chosen.map(|(link, session)| (link, look(session)))),
+            })
+        };
+        if let Some(chosen) = choose()? {
+            return Ok(chosen);
+        }
+        let give_up_at = now() + member.terms().timeout;
+        let bounded = wait.until(Some(
+            wait.deadline()
+                .map_or(give_up_at, |deadline| deadline.min(give_up_at)),
+        ));
+        loop {
+            let seen = member.changes.count();
+            if let Some(chosen) = choose()? {
+                return Ok(chosen);
+            } else if member.lost().is_cancelled() || give_up_at <= now() {
+                return Err(member.why_down());
+            }
+            check_patience(wait)?;
+            match member.changes.wait_past(seen, &bounded) {
+                Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    /// Chooses a link, and parks until the tag's window on it has room.
+    fn admit(
+        &self,
+        peer: &Peer,
+        Header { kind, tag, .. }: Header,
+        len: usize,
+        wait: &Wait,
+    ) -> Result<(Address, Charge, u16)> {
+        check_deadline(wait)?;
+        let look = |session: &mut Session| (session.outbound.gate(kind, tag), session.seat.terms);
+        let (link, (gate, terms)) =
+            self.route(peer, (kind == Kind::Message).then_some(tag), wait, look)?;
+        if len > terms.max_message {
+            return Err(Error::invalid(format!(
+                "the message has {len} bytes, and max_message is {}",
+                terms.max_message
+            )));
+        }
+        Ok((link, gate.pass(cost(len), wait)?, terms.their_reactors))
+    }
+
+    /// See [`Completion::run`]. Completions are reused, so that an operation allocates nothing.
+    #[inline]
+    pub(super) fn complete(
+        &self,
+        wait: &Wait,
+        abort: impl FnOnce() -> bool,
+        post: impl FnOnce(&Rc<Completion>, &mut State) -> Result<()>,
+    ) -> Result<()> {
+        let mut completion = self
+            .spare_completions
+            .borrow_mut()
+            .pop()
+            .unwrap_or_default();
+        let result = completion.run(
+            wait,
+            |completion| self.with(|state| post(completion, state)),
+            abort,
+        );
+        if let Some(unshared) = Rc::get_mut(&mut completion) {
+            *unshared = Completion::default();
+            self.spare_completions.borrow_mut().push(completion);
+        }
+        result
+    }
+
+    pub(crate) fn send(&self, peer: &Peer, tag: u16, message: Bufs<'_>, wait: &Wait) -> Result<()> {
+        let header = Header {
+            tag,
+            ..Header::of(Kind::Message)
+        };
+        loop {
+            let (link, charge, _) = self.admit(peer, header, message.len(), wait)?;
+            // The wire has a copy, so nothing need be aborted at the deadline.
+            let result = self.complete(
+                wait,
+                || false,
+                |completion, State { wire, links, .. }| {
+                    let link = links.touch(link).ok_or_else(gone)?;
+                    let session = link.session.as_mut().ok_or_else(gone)?;
+                    session.outbound.push(
+                        header,
+                        message.to_vec(),
+                        Owner::Sender(completion.ticket(), charge),
+                    );
+                    link.pump(&mut **wire);
+                    Ok(())
+                },
+            );
+            if !result.as_ref().is_err_and(Error::is_worth_rerouting) {
+                return result;
+            }
+        }
+    }
+
+    pub(crate) fn start_call(
+        &self,
+        peer: &Peer,
+        tag: u16,
+        shard: Option<usize>,
+        request: Bufs<'_>,
+        wait: &Wait,
+    ) -> Result<Call> {
+        let (header, call) = (
+            Header {
+                tag,
+                ..Header::of(Kind::Request)
+            },
+            CallState::new(wait.deadline()),
+        );
+        loop {
+            let (link, charge, reactors) = self.admit(peer, header, request.len(), wait)?;
+            let detail = shard.map_or(ANY_SHARD, |shard| (shard % usize::from(reactors)) as u16);
+            let is_queued = self.with(|state| {
+                let session = state
+                    .links
+                    .touch(link)
+                    .and_then(|link| link.session.as_mut());
+                Ok(session.map(|session| {
+                    session.outbound.push_call(
+                        Header { detail, ..header },
+                        request.to_vec(),
+                        &call,
+                        charge,
+                    )
+                }))
+            })?;
+            if is_queued.is_some() {
+                return Ok(Call(call));
+            }
+        }
+    }
+
+    /// What a `recv` needs, found without a lock if this reactor has a link to the peer.
+    pub(crate) fn mailbox(&self, from: &Member, tag: u16) -> Option<(Arc<Mailbox>, CancelToken)> {
+        let found = self.with(|state| {
+            Ok(state.links.routes.get_mut(&from.id).map(|route| {
+                let mailbox = route
+                    .mailboxes
+                    .entry(tag)
+                    .or_insert_with(|| self.node.post_office.mailbox(from.id, tag));
+                (Arc::clone(mailbox), route.lost.clone())
+            }))
+        });
+        found.ok()?.filter(|(_, lost)| !lost.is_cancelled())
+    }
+}

@@ -1,0 +1,160 @@
+//! What went wrong, and whether the peer may have acted.
+
+use std::{fmt, io};
+
+/// The result of this module's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with its [`kind`](Self::kind) and its [`outcome`](Self::outcome).
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    /// `None` where nothing was to be sent.
+    outcome: Option<Outcome>,
+    message: String,
+}
+
+/// What went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or an argument is wrong, or a message is too long.
+    InvalidInput,
+    /// This machine lacks something: a device, an address, locked memory, receive slots.
+    Unavailable,
+    /// The handshake failed: a wrong key, another transport, or no node at all.
+    Refused,
+    /// The peer cannot be reached, or the link to it broke.
+    PeerDown,
+    /// The deadline passed.
+    TimedOut,
+    /// The thread's `CancelToken` was cancelled.
+    Cancelled,
+    /// This node has been dropped, or its runtime has stopped.
+    Closed,
+    /// The memory is not exposed, or not with those bounds and rights.
+    AccessDenied,
+    /// The peer does not serve the tag, or is shutting down.
+    NoHandler,
+    /// The handler returned an error, or panicked.
+    HandlerFailed,
+}
+
+/// What a failed operation did at the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Nothing, and it never will. Trying again is safe.
+    NotSent,
+    /// It may have taken effect, or still may. A read or a write may have done a part.
+    Unknown,
+    /// The handler ran, and failed.
+    Handled,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self {
+            kind,
+            outcome: None,
+            message: message.to_string(),
+        }
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn unavailable(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn refused(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Refused, message)
+    }
+
+    pub(crate) fn down(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::PeerDown, message)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(
+            ErrorKind::Closed,
+            "the node has been dropped, or its runtime has stopped",
+        )
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::new(ErrorKind::TimedOut, "the deadline passed")
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the thread was cancelled")
+    }
+
+    pub(crate) fn with(self, outcome: Outcome) -> Self {
+        Self {
+            outcome: Some(outcome),
+            ..self
+        }
+    }
+
+    pub(crate) fn sent_if(self, was_sent: bool) -> Self {
+        self.with(if was_sent {
+            Outcome::Unknown
+        } else {
+            Outcome::NotSent
+        })
+    }
+
+    pub(crate) fn within(self, context: impl fmt::Display) -> Self {
+        Self {
+            message: format!("{context}: {}", self.message),
+            ..self
+        }
+    }
+
+    /// Whether a link broke before the operation had left, so that another link may take it.
+    pub(crate) fn is_worth_rerouting(&self) -> bool {
+        self.kind == ErrorKind::PeerDown && self.outcome() == Outcome::NotSent
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the operation did at the peer.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome.unwrap_or(Outcome::NotSent)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let outcome = match self.outcome {
+            Some(Outcome::NotSent) => " (not sent)",
+            Some(Outcome::Unknown) => " (outcome unknown)",
+            Some(Outcome::Handled) | None => "",
+        };
+        write!(f, "{}{outcome}", self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// The `io::Error` carries the error, or for a cancellation `rmi::Error::Cancelled`.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind {
+            ErrorKind::Cancelled => return rmi_runtime::Error::Cancelled.into(),
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
+            ErrorKind::PeerDown | ErrorKind::Closed => io::ErrorKind::NotConnected,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::AccessDenied => io::ErrorKind::PermissionDenied,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,166 @@
+//! A peer's calls, with a deadline or a shard.
+
+use std::rc::Rc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rmi_io::{Bufs, BufsMut};
+use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, spend};
+
+use crate::engine::Engine;
+use crate::{Call, Error, Message, Outcome, Peer, RemoteBuf, Result};
+
+/// A [`Peer`]'s calls with a deadline or a shard: `peer.timeout(limit).shard(3).call(tag, bytes)`.
+///
+/// Past the deadline they fail with `TimedOut`. A read or a write that is in flight by then breaks
+/// its link, since nothing else stops an adapter, and returns once the adapter has let go.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Options<'a> {
+    peer: &'a Peer,
+    deadline: Option<Instant>,
+    shard: Option<usize>,
+}
+
+impl<'a> Options<'a> {
+    pub(crate) fn new(peer: &'a Peer) -> Self {
+        Self {
+            peer,
+            deadline: None,
+            shard: None,
+        }
+    }
+
+    /// Sets the deadline to `timeout` from now.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self {
+            deadline: deadline_after(timeout),
+            ..self
+        }
+    }
+
+    /// Sets the deadline.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self {
+            deadline: Some(deadline),
+            ..self
+        }
+    }
+
+    /// Has a call's handler run on the peer's reactor `shard % peer.reactors()`, and not on the one
+    /// where the request arrives. The other operations ignore it.
+    pub fn shard(self, shard: usize) -> Self {
+        Self {
+            shard: Some(shard),
+            ..self
+        }
+    }
+
+    /// Like [`Peer::send`].
+    #[track_caller]
+    pub fn send<'b>(self, tag: u16, message: impl Into<Bufs<'b>>) -> Result<()> {
+        let (wait, message) = (self.wait(&"rdma send"), message.into());
+        self.with_engine(&wait, |engine| engine.send(self.peer, tag, message, &wait))
+    }
+
+    /// Like [`Peer::recv`]. With a timeout of zero it never parks.
+    #[track_caller]
+    pub fn recv(self, tag: u16) -> Result<Message> {
+        let member = self.peer.member();
+        let cached = Engine::here(&member.node).and_then(|engine| engine.mailbox(member, tag));
+        let (mailbox, lost) = cached.unwrap_or_else(|| {
+            (
+                member.node.post_office.mailbox(member.id, tag),
+                member.lost(),
+            )
+        });
+        mailbox.recv(member, &lost, self.deadline)
+    }
+
+    /// Like [`Peer::call`].
+    #[track_caller]
+    pub fn call<'b>(self, tag: u16, request: impl Into<Bufs<'b>>) -> Result<Message> {
+        let request = request.into();
+        loop {
+            match self.try_start_call(tag, request)?.wait() {
+                Err(error) if error.is_worth_rerouting() => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Like [`Peer::start_call`]. The handle becomes ready at the deadline.
+    #[track_caller]
+    pub fn start_call<'b>(self, tag: u16, request: impl Into<Bufs<'b>>) -> Call {
+        self.try_start_call(tag, request.into())
+            .unwrap_or_else(Call::failed)
+    }
+
+    #[track_caller]
+    fn try_start_call(self, tag: u16, request: Bufs<'_>) -> Result<Call> {
+        let wait = self.wait(&"rdma call");
+        self.with_engine(&wait, |engine| {
+            engine.start_call(self.peer, tag, self.shard, request, &wait)
+        })
+    }
+
+    /// Like [`Peer::read`].
+    #[track_caller]
+    pub fn read<'b>(
+        self,
+        from: &RemoteBuf,
+        offset: usize,
+        into: impl Into<BufsMut<'b>>,
+    ) -> Result<()> {
+        let (wait, into) = (self.wait(&"rdma read"), into.into());
+        self.with_engine(&wait, |engine| {
+            engine.read(self.peer, from, offset, into, &wait)
+        })
+    }
+
+    /// Like [`Peer::write`].
+    #[track_caller]
+    pub fn write<'b>(self, to: &RemoteBuf, offset: usize, from: impl Into<Bufs<'b>>) -> Result<()> {
+        let (wait, from) = (self.wait(&"rdma write"), from.into());
+        self.with_engine(&wait, |engine| {
+            engine.write(self.peer, to, offset, from, &wait)
+        })
+    }
+
+    #[track_caller]
+    fn wait(self, reason: &'static &'static str) -> Wait {
+        Wait::new(reason).until(self.deadline)
+    }
+
+    /// Calls `f` on a thread of one of the node's reactors: this one, if it is such a thread.
+    #[inline]
+    #[track_caller]
+    fn with_engine<R: Send>(
+        self,
+        wait: &Wait,
+        f: impl FnOnce(Rc<Engine>) -> Result<R> + Send,
+    ) -> Result<R> {
+        assert_may_park(wait);
+        spend(1);
+        let node = &self.peer.member().node;
+        let result = match Engine::here(node) {
+            Some(engine) => f(engine),
+            None if node.closing.is_cancelled() => Err(Error::closed()),
+            None => node.on_reactor(outsider_number() % node.runtime.reactors(), || {
+                f(Engine::here(node).ok_or_else(Error::closed)?)
+            }),
+        };
+        result.map_err(|error| {
+            let was_sent = error.outcome() != Outcome::NotSent;
+            error.sent_if(was_sent)
+        })
+    }
+}
+
+/// An OS thread always borrows the same reactor, so that its messages stay in order.
+fn outsider_number() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    std::thread_local!(static NUMBER: usize = NEXT.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number)
+}

@@ -1,0 +1,196 @@
+//! One link of the tcp transport.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::net::TcpStream;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+
+use super::frame::{self, Frame, Place, Unparsed};
+use super::windows::Windows;
+use crate::wire::{LinkId, Sink, TRANSFER_BYTES, Transfer};
+use crate::{Error, ErrorKind, Result};
+
+/// Our writes and the answers to the peer's reads, with room for packets. More means that the peer
+/// asks and does not listen.
+const MOST_UNSENT: usize = 3 * TRANSFER_BYTES;
+/// Of each buffer, while the link is idle.
+const KEPT_BYTES: usize = 16 << 10;
+
+#[derive(Default)]
+pub(super) struct Connection {
+    /// From the end of the handshake until the link is closed.
+    pub(super) socket: Option<TcpStream>,
+    /// The start of a frame.
+    leftover: Vec<u8>,
+    output: Vec<u8>,
+    /// The bytes at the front of `output` that the kernel has.
+    taken: usize,
+    /// All that it has ever had.
+    position: u64,
+    /// The positions at which the posted packets end.
+    packet_ends: VecDeque<u64>,
+    /// For each posted transfer, where a read's bytes go.
+    awaited: VecDeque<Option<*mut [u8]>>,
+    was_used: bool,
+    pub(super) is_dirty: bool,
+    pub(super) waits_for_room: bool,
+}
+
+// SAFETY: the memory behind `awaited` is lent to the connection, wherever that is.
+unsafe impl Send for Connection {}
+
+fn violation(what: &str) -> Error {
+    Error::down(format!("it broke the protocol: {what}"))
+}
+
+impl Connection {
+    pub(super) fn unsent(&self) -> usize {
+        self.output.len() - self.taken
+    }
+
+    pub(super) fn post_packet(&mut self, header: &[u8], body: &[u8]) {
+        frame::write_packet(&mut self.output, header, body);
+        self.packet_ends
+            .push_back(self.position + self.unsent() as u64);
+    }
+
+    /// # Safety
+    /// As for `Wire::post_transfer`.
+    pub(super) unsafe fn post_transfer(
+        &mut self,
+        Transfer {
+            is_read,
+            local,
+            address,
+            key,
+            ..
+        }: Transfer,
+    ) {
+        let place = Place { key, address };
+        let frame = match is_read {
+            true => Frame::Read(place, local.len()),
+            // SAFETY: passed on from the caller.
+            false => Frame::Write(place, unsafe { &*local }),
+        };
+        frame.write(&mut self.output);
+        self.awaited.push_back(is_read.then_some(local));
+    }
+
+    /// A failure is left for `receive` to find, after whatever the peer sent before it.
+    pub(super) fn flush(&mut self, link: LinkId, sink: &mut dyn Sink) {
+        let Some(socket) = &self.socket else { return };
+        let count =
+            rustix::net::send(socket, &self.output[self.taken..], SendFlags::NOSIGNAL).unwrap_or(0);
+        self.taken += count;
+        self.position += count as u64;
+        self.was_used = true;
+        if self.taken >= self.unsent() {
+            self.output.drain(..self.taken);
+            self.taken = 0;
+        }
+        while self
+            .packet_ends
+            .pop_front_if(|end| *end <= self.position)
+            .is_some()
+        {
+            sink.sent(link);
+        }
+    }
+
+    /// Reads once, through `scratch`, which is longer than any frame. Says whether anything came.
+    pub(super) fn receive(
+        &mut self,
+        link: LinkId,
+        scratch: &mut [u8],
+        windows: &Windows,
+        sink: &mut dyn Sink,
+    ) -> Result<bool> {
+        let Some(socket) = &self.socket else {
+            return Ok(false);
+        };
+        let (front, room) = scratch.split_at_mut(self.leftover.len());
+        let count = match rustix::net::recv(socket, room, RecvFlags::empty()) {
+            Ok((0, _)) => return Err(Error::down("it closed the connection")),
+            Ok((count, _)) => count,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Err(errno) => return Err(Error::down(errno)),
+        };
+        front.copy_from_slice(&self.leftover);
+        let mut input = &scratch[..self.leftover.len() + count];
+        loop {
+            match Frame::parse(input) {
+                Ok((frame, rest)) => input = self.act(frame, link, windows, sink).map(|()| rest)?,
+                Err(Unparsed::Incomplete) => break,
+                Err(Unparsed::Malformed) => return Err(violation("a malformed frame")),
+            }
+        }
+        self.leftover.clear();
+        self.leftover.extend_from_slice(input);
+        self.was_used = true;
+        Ok(true)
+    }
+
+    fn act(
+        &mut self,
+        frame: Frame<'_>,
+        link: LinkId,
+        windows: &Windows,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        let output = &mut self.output;
+        let allowed = match frame {
+            Frame::Packet(packet) => {
+                sink.received(link, packet);
+                return Ok(());
+            }
+            Frame::Read(place, len) => {
+                windows.read(place, len, |bytes| Frame::Done(bytes).write(output))
+            }
+            Frame::Write(place, bytes) => windows
+                .write(place, bytes)
+                .inspect(|()| Frame::Done(&[]).write(output)),
+            Frame::Done(bytes) => {
+                return self
+                    .finish(Some(bytes))
+                    .map(|()| sink.transferred(link, Ok(())));
+            }
+            Frame::Refused => {
+                let refusal = Error::new(
+                    ErrorKind::AccessDenied,
+                    "the peer refused the key, the bounds or the rights",
+                );
+                return self
+                    .finish(None)
+                    .map(|()| sink.transferred(link, Err(refusal)));
+            }
+        };
+        if allowed.is_none() {
+            Frame::Refused.write(output);
+        }
+        match self.unsent() {
+            ..=MOST_UNSENT => Ok(()),
+            _ => Err(violation("too many reads at once")),
+        }
+    }
+
+    fn finish(&mut self, bytes: Option<&[u8]>) -> Result<()> {
+        match (self.awaited.pop_front(), bytes) {
+            (Some(_), None) | (Some(None), Some([])) => Ok(()),
+            (Some(Some(local)), Some(bytes)) if local.len() == bytes.len() => {
+                // SAFETY: the read was posted, and the sink has not yet heard of its end.
+                unsafe { &mut *local }.copy_from_slice(bytes);
+                Ok(())
+            }
+            _ => Err(violation("an answer that fits no transfer")),
+        }
+    }
+
+    pub(super) fn shrink_if_idle(&mut self) {
+        if !std::mem::take(&mut self.was_used) {
+            self.output.shrink_to(KEPT_BYTES);
+            self.leftover.shrink_to(KEPT_BYTES);
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! The tcp transport: the poller does in software what an adapter would.
+#![allow(unsafe_code)]
+
+mod connection;
+pub(crate) mod frame;
+mod windows;
+
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use connection::Connection;
+use rmi_io::raw::Region;
+use rmi_runtime::raw::{has_other_work, now};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use windows::Windows;
+
+use super::{Endpoint, Fabric, LinkId, Sink, Transfer, Window, Wire, vacancy};
+use crate::{Access, Error, Result, Transport};
+
+/// Invariant 8.
+const LINKS_PER_TURN: usize = 16;
+const BYTES_PER_READ: usize = 256 << 10;
+/// A reactor that has other work makes the system call only this often.
+const BUSY_PERIOD: Duration = Duration::from_micros(20);
+/// While one link has all the traffic it is read directly, which saves a system call on each
+/// message, and epoll is asked in only one poll of this many.
+const SCAN_PERIOD: u32 = 16;
+const DOORBELL: u64 = u64::MAX;
+
+#[derive(Default)]
+pub(super) struct TcpFabric(Arc<Windows>);
+
+impl Fabric for TcpFabric {
+    fn transport(&self) -> Transport {
+        Transport::Tcp
+    }
+
+    fn new_wire(&self, doorbell: Option<BorrowedFd<'_>>) -> Result<Box<dyn Wire>> {
+        let failed =
+            |errno| Error::unavailable(format!("could not make an epoll instance: {errno}"));
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
+        if let Some(doorbell) = doorbell {
+            epoll::add(
+                &epoll,
+                doorbell,
+                EventData::new_u64(DOORBELL),
+                EventFlags::IN,
+            )
+            .map_err(failed)?;
+        }
+        Ok(Box::new(TcpWire {
+            windows: Arc::clone(&self.0),
+            epoll,
+            events: Vec::with_capacity(LINKS_PER_TURN),
+            scratch: vec![0; BYTES_PER_READ].into(),
+            links: Vec::new(),
+            sockets: 0,
+            dirty: Vec::new(),
+            closed: Vec::new(),
+            latest: 0,
+            is_streak: false,
+            polls_until_scan: 0,
+            polled_at: now(),
+        }))
+    }
+
+    unsafe fn expose(
+        &self,
+        bytes: *mut [u8],
+        address: u64,
+        access: Access,
+    ) -> Result<Box<dyn Window>> {
+        // SAFETY: passed on from the caller.
+        Ok(Box::new(unsafe { self.0.open(bytes, address, access) }))
+    }
+}
+
+struct TcpWire {
+    windows: Arc<Windows>,
+    /// Level-triggered.
+    epoll: OwnedFd,
+    events: Vec<epoll::Event>,
+    scratch: Box<[u8]>,
+    links: Vec<Option<Connection>>,
+    sockets: usize,
+    dirty: Vec<LinkId>,
+    closed: Vec<LinkId>,
+    /// The link that last received, and whether it also did the time before.
+    latest: LinkId,
+    is_streak: bool,
+    polls_until_scan: u32,
+    polled_at: Instant,
+}
+
+// SAFETY: the events hold numbers, and never the pointer that their type allows.
+unsafe impl Send for TcpWire {}
+
+impl TcpWire {
+    fn soil(&mut self, link: LinkId) -> &mut Connection {
+        let connection = self.links[link].as_mut().expect("the link is open");
+        if !std::mem::replace(&mut connection.is_dirty, true) {
+            self.dirty.push(link);
+        }
+        connection
+    }
+
+    fn receive(&mut self, link: LinkId, sink: &mut dyn Sink) -> bool {
+        let Some(Some(connection)) = self.links.get_mut(link) else {
+            return false;
+        };
+        match connection.receive(link, &mut self.scratch, &self.windows, sink) {
+            Ok(false) => return false,
+            Ok(true) if connection.unsent() > 0 => _ = self.soil(link),
+            Ok(true) => {}
+            Err(why) => sink.broke(link, why),
+        }
+        self.is_streak = std::mem::replace(&mut self.latest, link) == link;
+        true
+    }
+
+    fn scan(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut events = std::mem::take(&mut self.events);
+        // It can fail only by a signal, and is then as good as empty.
+        let _ = epoll::wait(
+            &self.epoll,
+            rustix::buffer::spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        );
+        let mut has_worked = false;
+        for epoll::Event { flags, data, .. } in events
+            .drain(..)
+            .filter(|event| event.data.u64() != DOORBELL)
+        {
+            let link = data.u64() as LinkId;
+            if { flags }.contains(EventFlags::OUT) {
+                self.soil(link);
+                has_worked = true;
+            }
+            has_worked |= flags != EventFlags::OUT && self.receive(link, sink);
+        }
+        self.events = events;
+        has_worked
+    }
+}
+
+impl Wire for TcpWire {
+    fn open(&mut self, _: u8, _: IpAddr) -> Result<(LinkId, Endpoint)> {
+        let link = vacancy(&mut self.links);
+        self.links[link] = Some(Connection::default());
+        Ok((link, Endpoint::default()))
+    }
+
+    fn aim(&mut self, _: LinkId, _: &Endpoint, _: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()> {
+        epoll::add(
+            &self.epoll,
+            &socket,
+            EventData::new_u64(link as u64),
+            EventFlags::IN,
+        )
+        .map_err(Error::unavailable)?;
+        self.soil(link).socket = Some(socket);
+        self.sockets += 1;
+        Ok(())
+    }
+
+    fn local_key(&mut self, _: LinkId, _: &[u8], _: Option<&Region>) -> Option<u32> {
+        Some(0)
+    }
+
+    fn longest_transfer(&self) -> usize {
+        frame::LONGEST_TRANSFER
+    }
+
+    fn post_packet(&mut self, link: LinkId, header: &[u8], body: &[u8]) {
+        self.soil(link).post_packet(header, body);
+    }
+
+    unsafe fn post_transfer(&mut self, link: LinkId, transfer: Transfer) {
+        // SAFETY: passed on from the caller. Closing the link forgets its transfers.
+        unsafe { self.soil(link).post_transfer(transfer) };
+    }
+
+    fn flush(&mut self, sink: &mut dyn Sink) {
+        for link in self.dirty.drain(..) {
+            let Some(connection) = &mut self.links[link] else {
+                continue;
+            };
+            connection.is_dirty = false;
+            if connection.unsent() > 0 {
+                connection.flush(link, sink);
+            }
+            let is_full = connection.unsent() > 0;
+            if let Some(socket) = connection
+                .socket
+                .as_ref()
+                .filter(|_| is_full != connection.waits_for_room)
+            {
+                connection.waits_for_room = is_full;
+                let interest = if is_full {
+                    EventFlags::IN | EventFlags::OUT
+                } else {
+                    EventFlags::IN
+                };
+                if let Err(errno) = epoll::modify(
+                    &self.epoll,
+                    socket,
+                    EventData::new_u64(link as u64),
+                    interest,
+                ) {
+                    sink.broke(link, Error::unavailable(errno));
+                }
+            }
+        }
+        for link in self.closed.drain(..) {
+            self.links[link] = None;
+            sink.released(link);
+        }
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        if self.sockets == 0 {
+            return false;
+        }
+        if has_other_work() {
+            let now = now();
+            if now - self.polled_at < BUSY_PERIOD {
+                return false;
+            }
+            (self.polled_at, self.polls_until_scan) = (now, 0);
+        }
+        if self.is_streak && self.polls_until_scan > 0 {
+            self.polls_until_scan -= 1;
+            return self.receive(self.latest, sink);
+        }
+        self.polls_until_scan = SCAN_PERIOD;
+        self.scan(sink)
+    }
+
+    fn close(&mut self, link: LinkId) {
+        let connection = self.links[link].replace(Connection::default());
+        if let Some(socket) = connection.and_then(|connection| connection.socket) {
+            // A forked child may hold the descriptor for a while, and so keep it in the set.
+            let _ = epoll::delete(&self.epoll, &socket);
+            self.sockets -= 1;
+        }
+        self.closed.push(link);
+    }
+
+    /// Closing a socket with unread input resets the connection, and drops what is unsent.
+    fn is_sent_final(&self) -> bool {
+        false
+    }
+
+    fn tick(&mut self, _: &mut dyn Sink) {
+        self.links
+            .iter_mut()
+            .flatten()
+            .for_each(Connection::shrink_if_idle);
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.polls_until_scan = 0;
+        self.dirty.is_empty() && self.closed.is_empty()
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

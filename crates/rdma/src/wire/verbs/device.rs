@@ -1,0 +1,226 @@
+//! An adapter: its ports, and the memory that it knows.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+use std::{io, slice};
+
+use rmi_io::raw::{Domain, Registrar};
+
+use super::gid::Gid;
+use super::sys::{self, Owned, check, failed, ibv_access_flags};
+use crate::control::lock;
+use crate::{Error, Result};
+
+pub(super) struct Device {
+    pub(super) name: String,
+    pub(super) limits: sys::ibv_device_attr,
+    pub(super) pd: Owned<sys::ibv_pd>,
+    pub(super) context: Owned<sys::ibv_context>,
+}
+
+pub(super) struct PortState {
+    pub(super) is_active: bool,
+    /// 0 on Ethernet.
+    pub(super) lid: u16,
+    pub(super) mtu: u16,
+    pub(super) gids: Vec<Gid>,
+}
+
+/// Calls `f` with the name of each InfiniBand or RoCE device. iWARP cannot connect this way.
+fn with_devices<R>(f: impl FnOnce(Vec<(String, *mut sys::ibv_device)>) -> R) -> R {
+    let mut count = 0;
+    // SAFETY: the list has `count` devices with names that end, and is freed after `f`.
+    unsafe {
+        let list = sys::ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return f(Vec::new());
+        }
+        let devices = slice::from_raw_parts(list, count as usize).iter().copied();
+        let devices = devices.filter(|&device| (*device).transport_type == sys::IBV_TRANSPORT_IB);
+        let name = |device| {
+            CStr::from_ptr(sys::ibv_get_device_name(device))
+                .to_string_lossy()
+                .into_owned()
+        };
+        let result = f(devices.map(|device| (name(device), device)).collect());
+        sys::ibv_free_device_list(list);
+        result
+    }
+}
+
+impl Device {
+    pub(super) fn names() -> Vec<String> {
+        let mut names =
+            with_devices(|devices| Vec::from_iter(devices.into_iter().map(|(name, _)| name)));
+        names.sort();
+        names
+    }
+
+    pub(super) fn open(name: &str) -> Result<Arc<Self>> {
+        let context = with_devices(|devices| {
+            let Some(&(_, device)) = devices.iter().find(|(other, _)| other == name) else {
+                let names = Vec::from_iter(devices.iter().map(|(name, _)| name));
+                return Err(Error::unavailable(format!(
+                    "there is no RDMA device `{name}`; this machine has {names:?}"
+                )));
+            };
+            // SAFETY: the device is listed, and a context depends on nothing.
+            unsafe { Owned::new(sys::ibv_open_device(device), sys::ibv_close_device) }
+                .map_err(failed(&format!("open {name}")))
+        })?;
+        let mut limits = sys::ibv_device_attr::default();
+        // SAFETY: the context is open, and is dropped after the protection domain.
+        let pd = unsafe {
+            check(
+                sys::ibv_query_device(context.as_ptr(), &mut limits),
+                "query the device",
+            )?;
+            Owned::new(sys::ibv_alloc_pd(context.as_ptr()), sys::ibv_dealloc_pd)
+        };
+        Ok(Arc::new(Self {
+            name: name.to_owned(),
+            limits,
+            pd: pd.map_err(failed("make a protection domain"))?,
+            context,
+        }))
+    }
+
+    /// Asked anew for each link, since addresses come and go.
+    pub(super) fn port(&self, number: u8) -> Result<PortState> {
+        let (context, mut port) = (self.context.as_ptr(), sys::ibv_port_attr::default());
+        // SAFETY: the call fills the front of the struct, which is all that is read here.
+        let status = unsafe { sys::ibv_query_port(context, number, (&raw mut port).cast()) };
+        check(status, &format!("query port {number} of {}", self.name))?;
+        let gid = |index: u8| {
+            let mut entry = sys::ibv_gid_entry::default();
+            // SAFETY: the call is told the entry's size. It fails for a gap in the table.
+            unsafe {
+                let status = sys::_ibv_query_gid_ex(
+                    context,
+                    number.into(),
+                    index.into(),
+                    &mut entry,
+                    0,
+                    size_of_val(&entry),
+                );
+                (status == 0).then_some(Gid {
+                    index,
+                    bytes: entry.gid.raw,
+                    is_v2: entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2,
+                })
+            }
+        };
+        let is_ethernet = u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
+        Ok(PortState {
+            is_active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+            lid: if is_ethernet { 0 } else { port.lid },
+            mtu: 128 << port.active_mtu,
+            gids: (0..=u8::MAX)
+                .take(port.gid_tbl_len as usize)
+                .filter_map(gid)
+                .collect(),
+        })
+    }
+
+    /// # Safety
+    /// The bytes stay mapped until the result is dropped, and the device outlives it.
+    pub(super) unsafe fn register(
+        &self,
+        bytes: *mut [u8],
+        address: u64,
+        rights: ibv_access_flags,
+    ) -> io::Result<Registration> {
+        // SAFETY: passed on from the caller.
+        let region = unsafe {
+            let region = sys::ibv_reg_mr_iova2(
+                self.pd.as_ptr(),
+                bytes.cast(),
+                bytes.len(),
+                address,
+                rights.0,
+            );
+            Owned::new(region, sys::ibv_dereg_mr)
+        };
+        region.map(Registration).map_err(|error| {
+            let (len, name, hint) = (bytes.len(), &self.name, sys::locked_memory_hint(&error));
+            io::Error::new(
+                error.kind(),
+                format!("{name} needs to lock another {len} bytes, and cannot: {error}{hint}"),
+            )
+        })
+    }
+}
+
+pub(super) struct Registration(Owned<sys::ibv_mr>);
+
+impl Registration {
+    /// The local key and the remote one.
+    pub(super) fn keys(&self) -> (u32, u32) {
+        // SAFETY: the region is alive, and its keys do not change.
+        unsafe { ((*self.0.as_ptr()).lkey, (*self.0.as_ptr()).rkey) }
+    }
+}
+
+/// Registers I/O memory, with no remote right.
+struct LocalRights {
+    regions: BTreeMap<(usize, usize, u32), Registration>,
+    device: Arc<Device>,
+}
+
+impl Registrar for LocalRights {
+    fn register(&mut self, start: NonNull<u8>, len: usize) -> io::Result<u64> {
+        let (bytes, address) = (
+            NonNull::slice_from_raw_parts(start, len).as_ptr(),
+            start.addr().get(),
+        );
+        // SAFETY: the memory is mapped until `unregister`, and the device is dropped last.
+        let region = unsafe {
+            self.device.register(
+                bytes,
+                address as u64,
+                ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
+            )
+        }?;
+        let (key, _) = region.keys();
+        self.regions.insert((address, len, key), region);
+        Ok(key.into())
+    }
+
+    fn unregister(&mut self, start: NonNull<u8>, len: usize, key: u64) {
+        self.regions.remove(&(start.addr().get(), len, key as u32));
+    }
+}
+
+/// A device that knows all I/O memory. The nodes of a process share it.
+pub(super) struct Adapter {
+    pub(super) domain: Domain,
+    pub(super) device: Arc<Device>,
+}
+
+impl Adapter {
+    pub(super) fn of(device: &Arc<Device>) -> Result<Arc<Self>> {
+        static ALL: Mutex<Vec<Weak<Adapter>>> = Mutex::new(Vec::new());
+        let mut all = lock(&ALL);
+        all.retain(|adapter| adapter.strong_count() > 0);
+        if let Some(adapter) = all
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|it| it.device.name == device.name)
+        {
+            return Ok(adapter);
+        }
+        let registrar = LocalRights {
+            regions: BTreeMap::new(),
+            device: Arc::clone(device),
+        };
+        let adapter = Arc::new(Self {
+            domain: Domain::attach(registrar).map_err(Error::unavailable)?,
+            device: Arc::clone(device),
+        });
+        all.push(Arc::downgrade(&adapter));
+        Ok(adapter)
+    }
+}

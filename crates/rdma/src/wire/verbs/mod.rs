@@ -1,0 +1,389 @@
+//! The verbs transport: a reliable connection for each link, over libibverbs.
+//!
+//! A request id holds its link and its sequence number, because a failed completion has no valid
+//! opcode. Requests are gathered during a turn, and each link's are posted as one chain.
+#![allow(unsafe_code)]
+
+mod device;
+mod fabric;
+mod gid;
+mod pair;
+mod queues;
+mod sys;
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric::Ports;
+pub(super) use fabric::open;
+use pair::{MOST_INLINE, Pair, Posted};
+use queues::{Queues, RECEIVE};
+use rmi_io::IoBuf;
+use rmi_io::raw::{Region, origin};
+use rustix::event::epoll;
+use sys::{ibv_wc_status, ibv_wr_opcode};
+
+use super::{Endpoint, LinkId, Sink, Transfer, Wire, vacancy};
+use crate::{Error, ErrorKind, Result};
+
+/// For each port (invariant 8).
+const COMPLETIONS_PER_TURN: usize = 64;
+const LONGEST_TRANSFER: usize = 1 << 20;
+
+struct Request {
+    link: LinkId,
+    work: sys::ibv_send_wr,
+    element: sys::ibv_sge,
+    /// Where its bytes start in `inline_bytes`, if it goes inline.
+    inline_at: Option<usize>,
+}
+
+struct VerbsWire {
+    /// Before `queues`, which they depend on.
+    pairs: Vec<Option<Pair>>,
+    /// By port.
+    queues: Vec<Queues>,
+    ports: Arc<Ports>,
+    /// By port and queue pair number, which is all that a receive tells.
+    links: BTreeMap<(u8, u32), LinkId>,
+    requests: Vec<Request>,
+    inline_bytes: Vec<u8>,
+    failures: Vec<(LinkId, Error)>,
+    completions: Box<[sys::ibv_wc]>,
+    epoll: OwnedFd,
+}
+
+// SAFETY: its pointers are to memory that it owns or has been lent, and to libibverbs' objects.
+unsafe impl Send for VerbsWire {}
+
+fn error_of(status: ibv_wc_status::Type) -> Error {
+    // SAFETY: the call returns a constant string for any number.
+    let text = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) }.to_string_lossy();
+    match status {
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Error::new(
+            ErrorKind::AccessDenied,
+            "the peer refused the key, the bounds or the rights",
+        ),
+        _ => Error::down(format!("the adapter said \"{text}\"")),
+    }
+}
+
+impl VerbsWire {
+    fn new(ports: &Arc<Ports>, doorbell: Option<BorrowedFd<'_>>) -> Result<Self> {
+        let queues = ports
+            .all
+            .iter()
+            .map(|port| Queues::new(&port.adapter, ports.receive_slots));
+        let queues = queues.collect::<Result<Vec<_>>>()?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::unavailable)?;
+        for fd in queues.iter().map(Queues::channel).chain(doorbell) {
+            epoll::add(
+                &epoll,
+                fd,
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            )
+            .map_err(Error::unavailable)?;
+        }
+        Ok(Self {
+            pairs: Vec::new(),
+            queues,
+            ports: Arc::clone(ports),
+            links: BTreeMap::new(),
+            requests: Vec::new(),
+            inline_bytes: Vec::new(),
+            failures: Vec::new(),
+            completions: vec![sys::ibv_wc::default(); COMPLETIONS_PER_TURN].into(),
+            epoll,
+        })
+    }
+
+    fn pair(&mut self, link: LinkId) -> &mut Pair {
+        self.pairs[link].as_mut().expect("the link is open")
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        link: LinkId,
+        posted: Posted,
+        mut work: sys::ibv_send_wr,
+        element: sys::ibv_sge,
+        inline_at: Option<usize>,
+    ) {
+        let pair = self.pair(link);
+        work.wr_id =
+            (link as u64) << 32 | u64::from(pair.oldest.wrapping_add(pair.posted.len() as u32));
+        work.num_sge = 1;
+        pair.posted.push_back(posted);
+        self.requests.push(Request {
+            link,
+            work,
+            element,
+            inline_at,
+        });
+    }
+
+    /// Copies a packet to memory that the link's adapter knows.
+    fn stage(&mut self, link: LinkId, header: &[u8], body: &[u8]) -> Result<(IoBuf, u32)> {
+        let mut copy =
+            IoBuf::try_unzeroed(header.len() + body.len()).map_err(Error::unavailable)?;
+        let (front, back) = copy.split_at_mut(header.len());
+        front.copy_from_slice(header);
+        back.copy_from_slice(body);
+        let key = self
+            .local_key(link, &copy, origin(copy.bufs()))
+            .expect("every adapter knows an IoBuf");
+        Ok((copy, key))
+    }
+}
+
+/// A completion of a send queue. One that fits no request is of a pair that has been destroyed.
+fn complete(pairs: &mut [Option<Pair>], completion: &sys::ibv_wc, sink: &mut dyn Sink) {
+    let (link, sequence) = (
+        (completion.wr_id() >> 32) as LinkId,
+        completion.wr_id() as u32,
+    );
+    let Some(Some(pair)) = pairs.get_mut(link) else {
+        return;
+    };
+    let failure = completion.error().map(|(status, _)| error_of(status));
+    if pair.endpoint.queue_pair != completion.qp_num {
+        return;
+    }
+    let posted = pair.posted.pop_front_if(|_| sequence == pair.oldest);
+    pair.oldest = pair.oldest.wrapping_add(posted.is_some().into());
+    match (posted, failure) {
+        (Some(Posted::Packet(_)), None) => sink.sent(link),
+        (Some(Posted::Transfer), None) => sink.transferred(link, Ok(())),
+        (posted, failure) => {
+            let why = failure
+                .unwrap_or_else(|| Error::down("the adapter completed a request out of turn"));
+            sink.broke(link, why.clone());
+            if let Some(Posted::Transfer) = posted {
+                sink.transferred(link, Err(why));
+            }
+        }
+    }
+}
+
+impl Wire for VerbsWire {
+    fn open(&mut self, path: u8, local: IpAddr) -> Result<(LinkId, Endpoint)> {
+        let located = self.ports.locate(path, local)?;
+        let port = usize::from(located.port);
+        let pair = Pair::new(&self.queues[port], &self.ports.all[port].settings, located)?;
+        let (link, endpoint) = (vacancy(&mut self.pairs), pair.endpoint);
+        self.links
+            .insert((endpoint.port, endpoint.queue_pair), link);
+        self.pairs[link] = Some(pair);
+        Ok((link, endpoint))
+    }
+
+    fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<()> {
+        let ports = Arc::clone(&self.ports);
+        let pair = self.pair(link);
+        pair.aim(
+            &ports.all[usize::from(pair.endpoint.port)].settings,
+            theirs,
+            timeout,
+        )
+    }
+
+    fn start(&mut self, _: LinkId, _: TcpStream) -> Result<()> {
+        Ok(())
+    }
+
+    #[inline]
+    fn local_key(&mut self, link: LinkId, bytes: &[u8], origin: Option<&Region>) -> Option<u32> {
+        let port = usize::from(self.pair(link).endpoint.port);
+        let domain = &self.queues[port].adapter.domain;
+        origin
+            .map_or_else(|| domain.find_key(bytes), |region| region.key(domain))
+            .map(|key| key as u32)
+    }
+
+    fn longest_transfer(&self) -> usize {
+        LONGEST_TRANSFER
+    }
+
+    fn post_packet(&mut self, link: LinkId, header: &[u8], body: &[u8]) {
+        let mut work = sys::ibv_send_wr {
+            opcode: ibv_wr_opcode::IBV_WR_SEND,
+            ..Default::default()
+        };
+        let mut element = sys::ibv_sge {
+            length: (header.len() + body.len()) as u32,
+            ..Default::default()
+        };
+        if element.length as usize <= self.pair(link).most_inline.min(MOST_INLINE) {
+            let start = self.inline_bytes.len();
+            self.inline_bytes.extend_from_slice(header);
+            self.inline_bytes.extend_from_slice(body);
+            work.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+            return self.push(link, Posted::Packet(None), work, element, Some(start));
+        }
+        match self.stage(link, header, body) {
+            Ok((copy, key)) => {
+                (element.addr, element.lkey) = (copy.as_ptr().expose_provenance() as u64, key);
+                self.push(link, Posted::Packet(Some(copy)), work, element, None);
+            }
+            Err(why) => self.failures.push((link, why)),
+        }
+    }
+
+    #[inline]
+    unsafe fn post_transfer(
+        &mut self,
+        link: LinkId,
+        Transfer {
+            is_read,
+            local,
+            local_key,
+            address,
+            key,
+        }: Transfer,
+    ) {
+        let opcode = if is_read {
+            ibv_wr_opcode::IBV_WR_RDMA_READ
+        } else {
+            ibv_wr_opcode::IBV_WR_RDMA_WRITE
+        };
+        let mut work = sys::ibv_send_wr {
+            opcode,
+            ..Default::default()
+        };
+        (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = (address, key);
+        // That saves the adapter a round trip to memory.
+        if !is_read && local.len() <= self.pair(link).most_inline {
+            work.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        let element = sys::ibv_sge {
+            addr: local.expose_provenance() as u64,
+            length: local.len() as u32,
+            lkey: local_key,
+        };
+        self.push(link, Posted::Transfer, work, element, None);
+    }
+
+    #[inline]
+    fn flush(&mut self, sink: &mut dyn Sink) {
+        for (link, why) in self.failures.drain(..) {
+            // They would follow a packet that is missing.
+            self.requests.retain(|request| request.link != link);
+            sink.broke(link, why);
+        }
+        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
+        // SAFETY: the indices are within `requests`, which is reached only through `first` meanwhile.
+        // The chains and the inline bytes are read during the call, and other memory is in `posted`
+        // or has been lent.
+        unsafe {
+            for request in (0..count).rev().map(|index| first.add(index)) {
+                let Some(pair) = &mut self.pairs[(*request).link] else {
+                    continue;
+                };
+                if let Some(start) = (*request).inline_at {
+                    (*request).element.addr =
+                        self.inline_bytes[start..].as_ptr().expose_provenance() as u64;
+                }
+                (*request).work.sg_list = &raw mut (*request).element;
+                (*request).work.next = std::mem::replace(&mut pair.chain, &raw mut (*request).work);
+            }
+            for link in (0..count).map(|index| (*first.add(index)).link) {
+                let Some(pair) = self.pairs[link]
+                    .as_mut()
+                    .filter(|pair| !pair.chain.is_null())
+                else {
+                    continue;
+                };
+                let status = sys::rmi_post_send(
+                    pair.qp.as_ptr(),
+                    std::mem::replace(&mut pair.chain, ptr::null_mut()),
+                );
+                if status != 0 {
+                    sink.broke(
+                        link,
+                        Error::down(format!("could not post: {}", sys::error_of(status))),
+                    );
+                }
+            }
+        }
+        self.requests.clear();
+        self.inline_bytes.clear();
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut has_worked = false;
+        for (port, queues) in (0u8..).zip(&mut self.queues) {
+            let polled = match queues.poll(&mut self.completions) {
+                Ok([]) => continue,
+                polled => polled,
+            };
+            has_worked |= polled.is_ok();
+            for completion in polled.iter().copied().flatten() {
+                if completion.wr_id() & RECEIVE == 0 {
+                    complete(&mut self.pairs, completion, sink);
+                    continue;
+                }
+                let slot = (completion.wr_id() & !RECEIVE) as usize;
+                match (
+                    self.links.get(&(port, completion.qp_num)),
+                    completion.error(),
+                ) {
+                    // SAFETY: this is the slot's completion, and it is posted again only below.
+                    (Some(&link), None) => {
+                        sink.received(link, unsafe { queues.packet(slot, completion.len()) })
+                    }
+                    (Some(&link), Some((status, _))) => sink.broke(link, error_of(status)),
+                    (None, _) => {}
+                }
+                queues.free_slot(slot);
+            }
+            if let Err(why) = polled.and_then(|_| queues.post_free_slots()) {
+                self.links
+                    .range((port, 0)..=(port, u32::MAX))
+                    .for_each(|(_, &link)| sink.broke(link, why.clone()));
+            }
+        }
+        has_worked
+    }
+
+    /// Requests that have not been flushed yet are still posted, and so complete with an error.
+    fn close(&mut self, link: LinkId) {
+        self.pair(link).close();
+    }
+
+    fn is_sent_final(&self) -> bool {
+        true
+    }
+
+    fn tick(&mut self, sink: &mut dyn Sink) {
+        for link in 0..self.pairs.len() {
+            if let Some(pair) = self.pairs[link].take_if(Pair::tick) {
+                self.links
+                    .remove(&(pair.endpoint.port, pair.endpoint.queue_pair));
+                self.requests.retain(|request| request.link != link);
+                drop(pair);
+                sink.released(link);
+            }
+        }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        let is_flushed = self.requests.is_empty() && self.failures.is_empty();
+        self.queues
+            .iter_mut()
+            .fold(is_flushed, |may_sleep, queues| {
+                queues.prepare_to_sleep() && may_sleep
+            })
+    }
+
+    fn events(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
