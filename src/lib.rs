@@ -86,6 +86,10 @@ struct Devices;
 #[doc = include_str!("../docs/nbd.md")]
 struct Nbd;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rdma.md")]
+struct Rdma;
+
 #[cfg(all(doctest, feature = "spdk"))]
 #[doc = include_str!("../docs/spdk.md")]
 struct Spdk;

@@ -196,7 +196,7 @@ fn an_old_key_is_refused_after_its_buffer_has_been_exposed_again() {
 
 #[test]
 fn no_write_lands_after_a_revoke_that_races_with_it() {
-    setup().run_pair(|node, peer, _| {
+    impatient().run_pair(|node, peer, _| {
         for round in 0..5 {
             let exposure = node.expose(IoBuf::new(1 << 20), Access::Write).unwrap();
             let fills =

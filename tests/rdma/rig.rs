@@ -84,7 +84,10 @@ impl Setup {
     }
 
     pub fn runtime(&self) -> RuntimeBuilder {
-        crate::support::builder(self.reactors).max_threads(self.threads)
+        // Reactors sleep at once, which tries the wake-ups, and spares the few CPUs.
+        crate::support::builder(self.reactors)
+            .max_threads(self.threads)
+            .idle_poll(Duration::ZERO)
     }
 
     /// A node on the caller's runtime.
@@ -171,12 +174,12 @@ impl Setup {
         let (_, stdout) = after(stdout, "remote has started");
         prepare(child.id());
         std::io::Write::write_all(child.stdin.as_mut().unwrap(), b"\n").unwrap();
-        let addresses = after(stdout, "remote listens on ")
-            .0
-            .split(' ')
-            .map(str::to_owned)
-            .collect();
-        Remote { child, addresses }
+        let (addresses, stdout) = after(stdout, "remote listens on ");
+        child.stdout = Some(stdout.into_inner());
+        Remote {
+            child,
+            addresses: addresses.split(' ').map(str::to_owned).collect(),
+        }
     }
 }
 
@@ -233,9 +236,7 @@ impl Remote {
         self.child.kill().unwrap();
         let pid = Pid::from_child(&self.child);
         let exit = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
-        blocking(move || {
-            rustix::process::waitid(rustix::process::WaitId::Pid(pid), exit).is_ok()
-        });
+        blocking(move || rustix::process::waitid(rustix::process::WaitId::Pid(pid), exit).is_ok());
         self.child.wait().unwrap();
     }
 }

@@ -4,6 +4,8 @@ mod accel;
 mod bdevs;
 mod hosting;
 mod nvme;
+#[cfg(feature = "verbs")]
+mod rdma;
 mod registered;
 mod rig;
 mod rpc;

@@ -35,6 +35,7 @@ const BENCH_EXAMPLES: &str = "\
 Examples:
   rmi bench io --memory 1G
   rmi bench prime
+  rmi bench rdma --transport tcp
   rmi bench rtt --cores 0-1 --json";
 
 #[derive(Subcommand)]
@@ -89,6 +90,13 @@ impl From<rmi::Error> for Failure {
 
 fn failed(error: impl std::fmt::Display) -> Failure {
     Failure::Other(error.to_string())
+}
+
+fn log_to_stderr() {
+    let log = tracing_subscriber::fmt()
+        .with_target(false)
+        .with_writer(io::stderr);
+    log.log_internal_errors(false).init();
 }
 
 /// Prints a result as one line of JSON, or for a person.

@@ -1,9 +1,9 @@
 //! `rmi serve`.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use clap::{ArgGroup, Args};
 use rmi::block::{self, BlockDevice, FileDevice, MemoryDevice};
@@ -84,10 +84,7 @@ impl fmt::Display for Serving {
 
 impl Serve {
     pub fn run(self) -> Result<(), Failure> {
-        let log = tracing_subscriber::fmt()
-            .with_target(false)
-            .with_writer(io::stderr);
-        log.log_internal_errors(false).init();
+        crate::log_to_stderr();
         // With a handler, a write past `ulimit -f` fails, and does not end the process.
         signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default())
             .map_err(failed)?;

@@ -1,6 +1,7 @@
 //! The `rmi` command, run as a user would.
 
-use std::process::{Command, Output};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 
@@ -144,4 +145,81 @@ fn help_has_examples() {
             "{text}"
         );
     }
+}
+
+#[test]
+fn bench_rdma_compares_dedicated_and_shared_links_for_each_kind_of_work() {
+    let _limit = rmi_testkit::time_limit();
+    let (report, _) = json("bench rdma --transport tcp --pairs 1,3 --time 0.01");
+    let rows = report["rows"].as_array().unwrap();
+    assert_eq!(
+        (report["transport"].as_str(), rows.len()),
+        (Some("tcp"), 5 * 2 * 2)
+    );
+    assert_eq!(
+        [&rows[19]["work"], &rows[19]["links"]],
+        ["write-8k", "shared"]
+    );
+    assert!(
+        rows.iter()
+            .all(|row| row["p50_us"].as_f64() > Some(0.0) && row["operations"].as_u64() > Some(0))
+    );
+    for refused in [
+        "--pairs 65",
+        "--transport roce",
+        "--listen 0.0.0.0:0",
+        "--connect nowhere",
+        "--key-file /dev/null",
+    ] {
+        assert_eq!(
+            rmi(&format!("bench rdma {refused}")).status.code(),
+            Some(2),
+            "{refused}"
+        );
+    }
+}
+
+#[test]
+fn bench_rdma_joins_two_processes_that_have_the_same_key() {
+    let (_limit, folder) = (rmi_testkit::time_limit(), tempfile::tempdir().unwrap());
+    let key = |name: &str, text: &str| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        format!(
+            "bench rdma --transport tcp --key-file {}",
+            folder.path().join(name).display()
+        )
+    };
+    let mut server = Command::new("timeout");
+    server
+        .args(["60", env!("CARGO_BIN_EXE_rmi")])
+        .args(key("unix", "0123456789abcdef\n").split(' '));
+    let mut server = server
+        .args(["--listen", "127.0.0.1:0"])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let line = BufReader::new(server.stdout.take().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
+    let run = format!(
+        "--connect {} --work message --pairs 2 --time 0.01",
+        line.rsplit(' ').next().unwrap()
+    );
+    assert!(
+        stderr(&rmi(&format!("{} {run}", key("other", "fedcba9876543210"))))
+            .contains("different keys")
+    );
+    let (report, _) = json(&format!(
+        "{} {run}",
+        key("windows", "\u{FEFF}0123456789abcdef\r\n")
+    ));
+    assert_eq!(report["rows"].as_array().unwrap().len(), 2);
+    rustix::process::kill_process(
+        rustix::process::Pid::from_child(&server),
+        rustix::process::Signal::TERM,
+    )
+    .unwrap();
+    assert!(server.wait().unwrap().success());
 }

@@ -10,6 +10,7 @@ mod on_rmi;
 mod on_tokio;
 #[cfg(feature = "spdk")]
 mod passthrough;
+mod sockets;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -57,6 +58,7 @@ fn sift(run: fn(Sieve) -> u64, numbers: &[&str]) -> Option<String> {
 fn run(arguments: &[&str]) -> Option<String> {
     let value = match arguments {
         ["tokio", "sieve", numbers @ ..] => return sift(on_tokio::sieve, numbers),
+        ["sockets", "ping-pong"] => sockets::half_round_trip(),
         ["may", "sieve", numbers @ ..] => return sift(on_may::sieve, numbers),
         ["rmi", "yield"] => on_rmi::yields(),
         ["rmi", "ping-pong"] => on_rmi::ping_pong_spsc(),

@@ -55,7 +55,7 @@ pub struct Options {
     #[arg(long)]
     overwrite: bool,
     /// How long to run
-    #[arg(short, long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    #[arg(short, long, value_name = "SECONDS", default_value = "5", value_parser = super::seconds)]
     time: Duration,
     /// The CPUs to use, as 0x3, 0-1, 0,1 or [0,1] [default: all that are allowed]
     #[arg(long, value_name = "LIST", value_parser = values::cores)]
@@ -63,17 +63,6 @@ pub struct Options {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text
-        .strip_suffix('s')
-        .unwrap_or(text)
-        .parse()
-        .ok()
-        .filter(|&it: &f64| it > 0.0);
-    let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    time.ok_or("write a number of seconds above 0, such as 10 or 0.5")
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]

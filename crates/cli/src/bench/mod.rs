@@ -2,8 +2,11 @@
 
 mod io;
 mod prime;
+mod rdma;
 mod rtt;
 mod sieve;
+
+use std::time::Duration;
 
 use clap::Subcommand;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -16,6 +19,8 @@ pub enum Benchmark {
     Io(io::Options),
     /// Sift primes through a chain of filter threads
     Prime(prime::Options),
+    /// Time messages, reads and writes between two nodes
+    Rdma(rdma::Options),
     /// Time an all-to-all round trip through the task queue and its rivals
     Rtt(rtt::Options),
 }
@@ -28,6 +33,7 @@ impl Benchmark {
         match self {
             Self::Io(options) => crate::print(&io::run(&options)?, options.json),
             Self::Prime(options) => crate::print(&prime::run(&options)?, options.json),
+            Self::Rdma(options) => rdma::run(&options),
             Self::Rtt(options) => crate::print(&rtt::run(&options)?, options.json),
         }
     }
@@ -37,4 +43,15 @@ impl Benchmark {
 fn progress_bar(steps: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{wide_bar} {percent:>3}% {elapsed_precise}");
     ProgressBar::new(steps).with_style(style.expect("the template is valid"))
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text
+        .strip_suffix('s')
+        .unwrap_or(text)
+        .parse()
+        .ok()
+        .filter(|&it: &f64| it > 0.0);
+    let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.ok_or("write a number of seconds above 0, such as 10 or 0.5")
 }

@@ -89,8 +89,8 @@ impl Windows {
     }
 
     pub(super) fn read(&self, place: Place, len: usize, f: impl FnOnce(&[u8])) -> Option<()> {
-        // SAFETY: the window is open and the bytes lie in it. Only peers write them, under the lock.
         self.reach(place, len, Access::Read, |first| {
+            // SAFETY: the window is open and the bytes lie in it. Only peers write them, under the lock.
             f(unsafe { slice::from_raw_parts(first, len) })
         })
     }

@@ -335,8 +335,8 @@ impl Wire for VerbsWire {
                     self.links.get(&(port, completion.qp_num)),
                     completion.error(),
                 ) {
-                    // SAFETY: this is the slot's completion, and it is posted again only below.
                     (Some(&link), None) => {
+                        // SAFETY: this is the slot's completion, and it is posted again only below.
                         sink.received(link, unsafe { queues.packet(slot, completion.len()) })
                     }
                     (Some(&link), Some((status, _))) => sink.broke(link, error_of(status)),

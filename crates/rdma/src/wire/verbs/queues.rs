@@ -197,10 +197,10 @@ impl Queues {
             (request.sg_list, request.next) = (element, first);
             first = request;
         }
-        // SAFETY: the chain is read during the call, and the slots outlive the queue.
         let status = if first.is_null() {
             0
         } else {
+            // SAFETY: the chain is read during the call, and the slots outlive the queue.
             unsafe { sys::rmi_post_srq_recv(self.srq.as_ptr(), first) }
         };
         self.receives.clear();

@@ -1,0 +1,74 @@
+"""The tcp transport against bare sockets, and the verbs transport against perftest in the guest."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+from rounds import RMI, ROOT, RUST_PEERS, in_turns, need, report, result_of, value_of
+
+PERFTEST = {
+    "message": ("ib_send_lat", 64),
+    "read-512": ("ib_read_lat", 512),
+    "write-512": ("ib_write_lat", 512),
+    "read-8k": ("ib_read_lat", 8192),
+    "write-8k": ("ib_write_lat", 8192),
+}
+
+
+def one_pair(cpus, work, *options):
+    command = [RMI, "bench", "rdma", "--json", "--pairs=1", "--links=dedicated", f"--work={work}", *options]
+    return lambda: result_of(cpus, *command)["rows"][0]["p50_us"] * 1000
+
+
+def dedicated_against_shared(rounds, title, cpus, *options):
+    cells = {}
+    for _ in range(rounds):
+        for row in result_of(cpus, RMI, "bench", "rdma", "--json", *options)["rows"]:
+            cells.setdefault((row["work"], row["pairs"]), {}).setdefault(row["links"], []).append(row["p50_us"])
+    for (work, pairs), figures in cells.items():
+        report(f"{title}: {work}, pairs: {pairs}", "us", figures, ("dedicated", "shared"))
+
+
+def tcp(rounds, cpus):
+    ours = one_pair(cpus, "message", "--transport=tcp", "--time=0.6")
+    figures = in_turns(rounds, {"rmi": ours, "bare sockets": value_of(cpus, RUST_PEERS, "sockets", "ping-pong")})
+    report("A message over TCP, one way", "ns", figures, ("rmi", "bare sockets"))
+    dedicated_against_shared(min(rounds, 3), "TCP", cpus, "--transport=tcp", "--pairs=1,16,64", "--time=0.15")
+    return []
+
+
+def perftest(program, size):
+    command = [program, "--ib-dev=rxe_a0", "--gid-index=1", f"--size={size}", "--iters=2000", "--CPU-freq"]
+    server = subprocess.Popen(["taskset", "-c", "1", *command], stdout=subprocess.DEVNULL)
+    for _ in range(50):
+        client = subprocess.run(["taskset", "-c", "0", *command, "127.0.0.1"], capture_output=True, text=True, timeout=300)
+        # The columns are the size, the count, and the least, the greatest and the median time.
+        if found := re.search(rf"^\s*{size}\s+\d+\s+\S+\s+\S+\s+(\S+)", client.stdout, re.MULTILINE):
+            server.wait()
+            return float(found[1]) * 1000
+        time.sleep(0.2)
+    server.kill()
+    sys.exit(f"scripts/compare: {program} failed: {client.stderr}")
+
+
+def verbs(rounds, _):
+    need("perftest", "which", "ib_send_lat")
+    for cpus, part in [(2, "latency"), (4, "sharing")]:
+        guest = [ROOT / "scripts/guest", "--cpus", cpus, "--time", 3600, ROOT / "scripts/soft-roce"]
+        subprocess.run(list(map(str, [*guest, sys.executable, "-B", __file__, json.dumps([part, rounds])])), check=True)
+    return []
+
+
+def in_the_guest(part, rounds):
+    options = ["--transport=verbs", "--device=rxe_a0"]
+    if part == "sharing":
+        return dedicated_against_shared(min(rounds, 3), "Emulated Soft-RoCE", range(4), *options, "--pairs=2,16,64", "--time=0.6")
+    for work, (program, size) in PERFTEST.items():
+        contestants = {"rmi": one_pair([0, 1], work, *options, "--time=0.6"), program: lambda: perftest(program, size)}
+        report(f"Emulated Soft-RoCE: {work}", "ns", in_turns(rounds, contestants), ("rmi", program))
+
+
+if __name__ == "__main__":
+    in_the_guest(*json.loads(sys.argv[1]))
