@@ -9,6 +9,7 @@ if [ ! -x "$python/bin/spdk-rpc" ]; then
 fi
 PATH=$python/bin:$(pkg-config --libs-only-L spdk_bdev | sed 's/^-L\([^ ]*\).*/\1/')/../bin:$PATH
 
+step "building, with SPDK" cargo build "${with_features[@]}" --bins --examples
 RMI_OUTSIDE_TARGET=$(scripts/build-outside-target)
 export RMI_OUTSIDE_TARGET
 

@@ -217,6 +217,7 @@ fn a_runtime_shuts_down_under_a_node_that_is_being_called() {
         other.serve(ECHO, |request| Ok(request.into_vec())).unwrap();
         let peer = node.connect(other.local_addrs()[0]).unwrap();
         let back = other.connect(node.local_addrs()[0]).unwrap();
+        let (inbox, events) = (other.inbox(8), other.events());
         let waiting = runtime.handle().spawn({
             let back = back.clone();
             move || back.recv(9)
@@ -226,7 +227,17 @@ fn a_runtime_shuts_down_under_a_node_that_is_being_called() {
             blocking(move || runtime.shutdown(LONG)).unwrap();
         });
         assert_eq!(failure(waiting.join().unwrap()).0, ErrorKind::Cancelled);
-        assert_eq!(failure(back.send(9, b"")).0, ErrorKind::Closed);
+        let later = [
+            back.send(9, b""),
+            inbox.recv().map(drop),
+            other.connect(node.local_addrs()[0]).map(drop),
+            other.serve(9, |_| Ok(Vec::new())),
+        ];
+        assert_eq!(
+            later.map(|result| failure(result).0),
+            [ErrorKind::Closed; 4]
+        );
+        assert_eq!(events.iter().count(), 2);
     });
 }
 
@@ -241,5 +252,38 @@ fn a_disconnected_peer_stays_down_until_it_is_connected_again() {
         assert!(node.peers().is_empty());
         assert_eq!(remote.connect(node), *peer);
         assert_eq!(*peer.call(ECHO, b"back").unwrap(), *b"back");
+    });
+}
+
+#[test]
+fn a_name_moves_to_a_new_address_but_is_refused_to_a_second_live_node() {
+    impatient().run(|node| {
+        let named = Setup {
+            name: "db".to_owned(),
+            ..impatient()
+        };
+        let (first, second) = (named.node(), named.node());
+        let peer = node.connect(first.local_addrs()[0]).unwrap();
+        first
+            .connect(node.local_addrs()[0])
+            .unwrap()
+            .send(9, b"old")
+            .unwrap();
+        let (events, old) = (node.events(), peer.incarnation());
+        assert_mentions(
+            node.connect(second.local_addrs()[0]).unwrap_err(),
+            &["another node named `db`"],
+        );
+        let dialed = second.connect_within(node.local_addrs()[0], 100 * SHORT);
+        assert_mentions(dialed.unwrap_err(), &["another node named `db`"]);
+        assert_eq!(events.try_iter().count(), 1);
+
+        drop(first);
+        assert_eq!(
+            node.connect_within(second.local_addrs()[0], LONG).unwrap(),
+            peer
+        );
+        assert_eq!(peer.addr(), second.local_addrs()[0]);
+        assert!(peer.recv(9).unwrap().incarnation() == old && peer.incarnation() != old);
     });
 }

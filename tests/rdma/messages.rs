@@ -156,6 +156,10 @@ fn a_full_window_parks_its_senders_and_starves_no_other_tag_or_reply() {
             failure(peer.timeout(SHORT).send(TAG, b"late")),
             (ErrorKind::TimedOut, Outcome::NotSent)
         );
+        assert_eq!(
+            failure(peer.no_wait().send(TAG, b"full")),
+            (ErrorKind::Busy, Outcome::NotSent)
+        );
         let token = CancelToken::new();
         rmi::scope(|s| {
             let cancelled = s.spawn_on(0, || {
@@ -164,7 +168,7 @@ fn a_full_window_parks_its_senders_and_starves_no_other_tag_or_reply() {
             let parked = s.spawn_on(0, || peer.send(TAG, b"last"));
             peer.send(MIRROR, b"past").unwrap();
             assert_eq!(*peer.recv(MIRROR).unwrap(), *b"past");
-            assert_eq!(*peer.call(ECHO, b"past").unwrap(), *b"past");
+            assert_eq!(*peer.no_wait().call(ECHO, b"past").unwrap(), *b"past");
             token.cancel();
             assert_eq!(
                 cancelled.join().unwrap().map(failure),

@@ -18,7 +18,7 @@ struct FarMemory(Peer, RemoteBuf, Info);
 
 impl BlockDevice for FarMemory {
     fn info(&self) -> Info {
-        self.2.clone()
+        self.2
     }
 
     fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {

@@ -11,6 +11,8 @@ pub struct Error {
     kind: ErrorKind,
     /// `None` where nothing was to be sent.
     outcome: Option<Outcome>,
+    /// It is no fault, or mends itself, so it is no cause to warn or to stop connecting.
+    pub(crate) is_passing: bool,
     message: String,
 }
 
@@ -26,6 +28,8 @@ pub enum ErrorKind {
     Refused,
     /// The peer cannot be reached, or the link to it broke.
     PeerDown,
+    /// The operation would have had to wait, and was told not to.
+    Busy,
     /// The deadline passed.
     TimedOut,
     /// The thread's `CancelToken` was cancelled.
@@ -57,6 +61,7 @@ impl Error {
         Self {
             kind,
             outcome: None,
+            is_passing: false,
             message: message.to_string(),
         }
     }
@@ -75,6 +80,27 @@ impl Error {
 
     pub(crate) fn down(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::PeerDown, message)
+    }
+
+    pub(crate) fn passing(message: impl fmt::Display) -> Self {
+        Self {
+            is_passing: true,
+            ..Self::down(message)
+        }
+    }
+
+    /// For a class that could not get its reserve.
+    pub(crate) fn no_stacks(stacks: usize, purpose: &str) -> Self {
+        Self::unavailable(format!(
+            "{purpose} sets {stacks} of the pool's stacks aside, and they are not free; raise max_threads"
+        ))
+    }
+
+    pub(crate) fn access_refused() -> Self {
+        Self::new(
+            ErrorKind::AccessDenied,
+            "the peer refused the access: the exposure has ended, or does not allow it",
+        )
     }
 
     pub(crate) fn closed() -> Self {
@@ -151,6 +177,7 @@ impl From<Error> for io::Error {
             ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
             ErrorKind::Refused => io::ErrorKind::ConnectionRefused,
             ErrorKind::PeerDown | ErrorKind::Closed => io::ErrorKind::NotConnected,
+            ErrorKind::Busy => io::ErrorKind::WouldBlock,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::AccessDenied => io::ErrorKind::PermissionDenied,
             _ => io::ErrorKind::Other,

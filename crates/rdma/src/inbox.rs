@@ -163,8 +163,14 @@ impl PostOffice {
 
     pub(crate) fn inbox(&self, tag: u16) -> Inbox {
         let Boxes {
-            mailboxes, inboxes, ..
+            mailboxes,
+            inboxes,
+            is_closed,
+            ..
         } = &mut *lock(&self.0);
+        if *is_closed {
+            return Inbox(queue::unbounded().1);
+        }
         let (_, letters) = inboxes.entry(tag).or_insert_with(|| {
             let (slot, letters) = queue::unbounded();
             let of_tag = mailboxes.iter().filter(|((_, of), _)| *of == tag);

@@ -9,6 +9,7 @@ use crate::Peer;
 #[derive(Clone)]
 pub struct Message {
     pub(crate) peer: Peer,
+    pub(crate) incarnation: u64,
     pub(crate) tag: u16,
     pub(crate) bytes: Vec<u8>,
 }
@@ -17,6 +18,11 @@ impl Message {
     /// Who sent it.
     pub fn peer(&self) -> &Peer {
         &self.peer
+    }
+
+    /// The [`Peer::incarnation`] that sent it. A message can wait through its sender's restart.
+    pub fn incarnation(&self) -> u64 {
+        self.incarnation
     }
 
     /// The tag that it was sent with.

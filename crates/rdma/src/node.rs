@@ -25,7 +25,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(3);
 /// This end of a cluster: it listens, connects, serves calls and exposes memory.
 ///
 /// Share it by reference or in an `Arc`. Dropping it sends what is queued, says goodbye to its
-/// peers, and waits up to a second for that. Later calls on its peers fail with `Closed`.
+/// peers, and waits up to a second for that. Later calls on its peers fail with `Closed`, as they do
+/// once its runtime has stopped. Handlers that are running then lose their replies.
 pub struct Node {
     pub(crate) shared: Arc<Shared>,
     acceptor: Option<Acceptor>,
@@ -53,6 +54,20 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    pub(crate) fn begin_closing(&self) {
+        self.closing.cancel();
+        self.doorbells
+            .iter()
+            .for_each(|doorbell| doorbell.ring(Command::Close));
+    }
+
+    /// Ends the waits for messages and events, and lets go of the peers, which hold `self`.
+    pub(crate) fn release(&self) {
+        self.roster.close();
+        self.post_office.close();
+        self.services.close();
+    }
+
     /// Runs `f` on a thread of one reactor, for a caller that may be anywhere.
     pub(crate) fn on_reactor<R: Send>(
         &self,
@@ -123,7 +138,7 @@ impl Node {
     ///
     /// # Errors
     /// `PeerDown` if nothing answers, `Refused` if the handshake fails, and `Unavailable` if this
-    /// node has no room. After an error nothing goes on trying.
+    /// node has no room. Only a peer that an earlier call connected to is still dialed then.
     #[track_caller]
     pub fn connect(&self, address: impl fmt::Display) -> Result<Peer> {
         dial::connect(
@@ -144,14 +159,15 @@ impl Node {
         dial::connect_patiently(&self.shared, &address.to_string(), wait)
     }
 
-    /// The messages of `tag` from every peer, those that are already waiting included. From now on
-    /// [`Peer::recv`] refuses that tag. Every call gives the same queue. Never parks.
+    /// The messages of `tag` from every peer, those that are already waiting included. From now on,
+    /// even after the inbox is dropped, [`Peer::recv`] refuses that tag. Every call gives the same queue. Never parks.
     pub fn inbox(&self, tag: u16) -> Inbox {
         self.shared.post_office.inbox(tag)
     }
 
     /// A new queue of events. It starts with an `Up` for each peer that is up, and ends when the
-    /// node is dropped. It is unbounded, so read it or drop it. Never parks.
+    /// node is dropped. It is unbounded, so read it or drop it. Like any queue it ignores
+    /// cancellation, so a thread should `select!` on it beside its `CancelToken`. Never parks.
     pub fn events(&self) -> Receiver<Event> {
         self.shared.roster.subscribe()
     }
@@ -181,11 +197,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         let shared = &self.shared;
-        shared.closing.cancel();
-        shared
-            .doorbells
-            .iter()
-            .for_each(|doorbell| doorbell.ring(Command::Close));
+        shared.begin_closing();
         if may_park() {
             let deadline = now() + CLOSING_TIME;
             shared
@@ -196,10 +208,7 @@ impl Drop for Node {
                 .iter()
                 .for_each(|acceptor| acceptor.wait_until_stopped(deadline));
         }
-        // Each of these holds peers, which hold `shared`.
-        shared.roster.close();
-        shared.post_office.close();
-        shared.services.close();
+        shared.release();
     }
 }
 

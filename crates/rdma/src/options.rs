@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use rmi_io::{Bufs, BufsMut};
 use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, spend};
 
-use crate::engine::Engine;
-use crate::{Call, Error, Message, Outcome, Peer, RemoteBuf, Result};
+use crate::engine::{Engine, Target};
+use crate::{Call, Error, ErrorKind, Message, Outcome, Peer, RemoteBuf, Result};
 
 /// A [`Peer`]'s calls with a deadline or a shard: `peer.timeout(limit).shard(3).call(tag, bytes)`.
 ///
@@ -21,6 +21,7 @@ pub struct Options<'a> {
     peer: &'a Peer,
     deadline: Option<Instant>,
     shard: Option<usize>,
+    may_queue: bool,
 }
 
 impl<'a> Options<'a> {
@@ -29,6 +30,7 @@ impl<'a> Options<'a> {
             peer,
             deadline: None,
             shard: None,
+            may_queue: true,
         }
     }
 
@@ -57,11 +59,22 @@ impl<'a> Options<'a> {
         }
     }
 
+    /// Has a message or a call fail with `Busy` while its tag's window is full or a link is being made
+    /// again. So `start_call` never waits for a slow peer. The other operations ignore it.
+    pub fn no_wait(self) -> Self {
+        Self {
+            may_queue: false,
+            ..self
+        }
+    }
+
     /// Like [`Peer::send`].
     #[track_caller]
     pub fn send<'b>(self, tag: u16, message: impl Into<Bufs<'b>>) -> Result<()> {
         let (wait, message) = (self.wait(&"rdma send"), message.into());
-        self.with_engine(&wait, |engine| engine.send(self.peer, tag, message, &wait))
+        self.with_engine(&wait, |engine| {
+            engine.send(self.target(tag), message, &wait)
+        })
     }
 
     /// Like [`Peer::recv`]. With a timeout of zero it never parks.
@@ -101,7 +114,7 @@ impl<'a> Options<'a> {
     fn try_start_call(self, tag: u16, request: Bufs<'_>) -> Result<Call> {
         let wait = self.wait(&"rdma call");
         self.with_engine(&wait, |engine| {
-            engine.start_call(self.peer, tag, self.shard, request, &wait)
+            engine.start_call(self.target(tag), self.shard, request, &wait)
         })
     }
 
@@ -126,6 +139,14 @@ impl<'a> Options<'a> {
         self.with_engine(&wait, |engine| {
             engine.write(self.peer, to, offset, from, &wait)
         })
+    }
+
+    fn target(self, tag: u16) -> Target<'a> {
+        Target {
+            peer: self.peer,
+            tag,
+            may_queue: self.may_queue,
+        }
     }
 
     #[track_caller]
@@ -153,7 +174,13 @@ impl<'a> Options<'a> {
         };
         result.map_err(|error| {
             let was_sent = error.outcome() != Outcome::NotSent;
-            error.sent_if(was_sent)
+            match error.kind() {
+                ErrorKind::TimedOut | ErrorKind::Busy => {
+                    error.within(format_args!("the peer {}", self.peer))
+                }
+                _ => error,
+            }
+            .sent_if(was_sent)
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,8 @@ use crate::{Call, Message, Options, RemoteBuf, Result};
 /// Another node. Clones are the same peer, which lasts through reconnections and restarts.
 ///
 /// A thread uses its own reactor's links. The calls also work from an OS thread, more slowly, and
-/// panic in scheduler context. While the peer is down they fail at once.
+/// panic in scheduler context. While the peer is down they fail at once. A peer does not keep its
+/// [`Node`](crate::Node) alive.
 #[derive(Clone)]
 #[allow(
     clippy::redundant_allocation,
@@ -101,7 +103,7 @@ impl Peer {
     }
 
     /// Fills `into` from memory that the peer has exposed, starting `offset` bytes in. Parks until
-    /// the adapter has finished with `into`, whatever happens.
+    /// nothing can land in `into` any more, whatever happens.
     ///
     /// # Errors
     /// `AccessDenied` and `PeerDown`. Then `into` may be partly filled.
@@ -116,7 +118,7 @@ impl Peer {
     }
 
     /// Writes `from` to memory that the peer has exposed, starting `offset` bytes in. Parks until
-    /// the peer's adapter has taken all of it.
+    /// the peer's adapter, or on TCP its poller, has stored all of it.
     ///
     /// # Errors
     /// `AccessDenied` and `PeerDown`. Then a part may have been written.
@@ -149,6 +151,11 @@ impl Peer {
         self.options().shard(shard)
     }
 
+    /// The same calls, with [`Options::no_wait`].
+    pub fn no_wait(&self) -> Options<'_> {
+        self.options().no_wait()
+    }
+
     /// Whether the last event was [`Event::Up`]. Never parks.
     pub fn is_up(&self) -> bool {
         self.member().is_up()
@@ -173,6 +180,11 @@ impl Peer {
     /// The name that the peer gave itself, if any.
     pub fn name(&self) -> Option<String> {
         Some(self.member().profile().name).filter(|name| !name.is_empty())
+    }
+
+    /// Where it was reached, or else where its first link came from.
+    pub fn addr(&self) -> SocketAddr {
+        self.member().address()
     }
 
     /// A random number that the peer drew when it started. It changes when the peer restarts.

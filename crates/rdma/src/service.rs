@@ -88,7 +88,8 @@ impl Node {
     /// the shard that the caller chose. Never parks.
     ///
     /// The threads have a class of their own, with one reserved stack, and a cap of a quarter of
-    /// the pool. Further requests wait, and hold no stack.
+    /// the pool. Further requests wait, and hold no stack. The node owns the handler, so one that
+    /// needs the node should hold a `Weak`; with an `Arc` the node lives until its runtime stops.
     ///
     /// # Errors
     /// `InvalidInput` if the tag is served already, and `Unavailable` if the pool has no stack to
@@ -102,7 +103,9 @@ impl Node {
         let class = Class::builder(format!("rdma handlers of tag {tag}"));
         let class = class.reserve(1).cap(runtime.max_threads().div_ceil(4));
         self.serve_in(
-            &class.build(runtime).map_err(Error::unavailable)?,
+            &class
+                .build(runtime)
+                .map_err(|_| Error::no_stacks(1, "each tag that is served"))?,
             tag,
             handler,
         )
@@ -119,7 +122,9 @@ impl Node {
         tag: u16,
         handler: impl Fn(Message) -> Reply + Send + Sync + 'static,
     ) -> Result<()> {
-        if *class.runtime() != self.shared.runtime {
+        if self.shared.closing.is_cancelled() {
+            return Err(Error::closed());
+        } else if *class.runtime() != self.shared.runtime {
             return Err(Error::invalid(format!(
                 "the class `{}` is not of the node's runtime",
                 class.name()

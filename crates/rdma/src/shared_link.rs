@@ -276,7 +276,8 @@ impl Sink for Waiters {
     }
 
     fn broke(&mut self, _: LinkId, why: Error) {
-        self.failure.get_or_insert(why);
+        self.failure
+            .get_or_insert(why.within("the shared link broke"));
     }
 
     fn released(&mut self, _: LinkId) {}

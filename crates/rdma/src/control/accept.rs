@@ -9,8 +9,7 @@ use rmi_runtime::raw::now;
 use rmi_runtime::{CancelToken, Class};
 use rmi_sync::queue::{self, Receiver, Sender, select};
 
-use super::handshake::{Handshake, Intro, Purpose};
-use super::roster::CROSSED;
+use super::handshake::{Handshake, Intro, Purpose, Refusal};
 use super::{Slot, Timed, lock};
 use crate::builder::MOST_PORTS;
 use crate::engine::Draft;
@@ -68,10 +67,13 @@ impl Acceptor {
         if listeners.is_empty() {
             return Ok(None);
         }
-        let class = Class::builder("rdma handshakes").reserve(listeners.len() + 1);
+        let stacks = listeners.len() + 1;
+        let class = Class::builder("rdma handshakes").reserve(stacks);
         let porch = Arc::new(Porch {
             node: Arc::clone(node),
-            class: class.build(&node.runtime).map_err(Error::unavailable)?,
+            class: class
+                .build(&node.runtime)
+                .map_err(|_| Error::no_stacks(stacks, "listening"))?,
             strangers: queue::bounded((node.runtime.max_threads() / 8).clamp(1, 256)),
             warned_at: Mutex::new(None),
         });
@@ -137,7 +139,7 @@ impl Porch {
     }
 
     fn report(&self, from: SocketAddr, result: Result<()>) {
-        if let Some(error) = result.err().filter(|error| error.to_string() != CROSSED) {
+        if let Some(error) = result.err().filter(|error| !error.is_passing) {
             self.warn(format_args!("refused the node at {from}: {error}"));
         }
     }
@@ -165,10 +167,7 @@ impl Porch {
             Purpose::Meet => return self.answer(&mut handshake, Ok(Endpoint::default())),
             Purpose::SharedLink(endpoint) => return self.share(handshake, &endpoint),
             Purpose::Link { to_incarnation, .. } if to_incarnation != node.profile.incarnation => {
-                return self.answer(
-                    &mut handshake,
-                    Err(Error::refused("the node has restarted")),
-                );
+                return self.answer(&mut handshake, Err(Error::passing("it has restarted")));
             }
             Purpose::Link { slot, endpoint, .. } => (slot, endpoint),
         };
@@ -215,7 +214,7 @@ impl Porch {
         let answer = endpoint
             .as_ref()
             .map(|&endpoint| (self.node.profile.clone(), endpoint));
-        let sent = handshake.answer(&answer.map_err(Error::to_string));
+        let sent = handshake.answer(&answer.map_err(Refusal::from));
         endpoint.and(sent)
     }
 }

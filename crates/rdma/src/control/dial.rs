@@ -10,7 +10,6 @@ use rmi_runtime::raw::{Wait, now};
 use rmi_runtime::{Builder, CancelToken, Class};
 
 use super::handshake::{Handshake, Intro, Purpose};
-use super::roster::CROSSED;
 use super::{Member, Profile, Seat, Slot, Timed, lock};
 use crate::engine::Draft;
 use crate::node::Shared;
@@ -45,10 +44,20 @@ pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
 }
 
 /// Asks who is at the first of the addresses that answers.
-fn meet(node: &Shared, addresses: &[SocketAddr]) -> Result<(Profile, SocketAddr)> {
+fn meet(
+    node: &Shared,
+    addresses: &[SocketAddr],
+    deadline: Option<Instant>,
+) -> Result<(Profile, SocketAddr)> {
     let mut result = Err(Error::down("the name has no address"));
     for &address in addresses {
-        let stream = Timed::connect(address, node.settings.peer_timeout);
+        let left = deadline.map_or(Duration::MAX, |deadline| {
+            deadline.saturating_duration_since(now())
+        });
+        let stream = Timed::connect(
+            address,
+            left.clamp(SHORTEST_PAUSE, node.settings.peer_timeout),
+        );
         result =
             stream.and_then(|stream| Ok((shake_hands(node, stream, Purpose::Meet)?.1, address)));
         if !result
@@ -63,7 +72,10 @@ fn meet(node: &Shared, addresses: &[SocketAddr]) -> Result<(Profile, SocketAddr)
 
 pub(crate) fn connect(node: &Arc<Shared>, address: String, wait: Wait) -> Result<Peer> {
     let attempt = || {
-        let (profile, reached) = meet(node, &resolve(&address)?)?;
+        if node.closing.is_cancelled() {
+            return Err(Error::closed());
+        }
+        let (profile, reached) = meet(node, &resolve(&address)?, wait.deadline())?;
         let (member, stop) = node.roster.meet(node, &profile, reached)?;
         let failures = lock(&member.state).failures;
         let paths = node.profile.paths(&profile, reached);
@@ -95,10 +107,7 @@ fn wait_for_links(member: &Member, earlier_failures: u64, paths: usize, wait: Wa
         if up > links {
             (links, deadline) = (up, now() + 2 * terms.timeout);
         }
-        let why = state
-            .last_failure
-            .clone()
-            .filter(|why| why.to_string() != CROSSED);
+        let why = state.last_failure.clone();
         // One dead path fails often, while the others are still coming up.
         let is_telling = why
             .as_ref()
@@ -106,11 +115,16 @@ fn wait_for_links(member: &Member, earlier_failures: u64, paths: usize, wait: Wa
         let has_failed = is_telling && state.failures >= most_failures;
         if state.is_up {
             return Ok(());
-        } else if has_failed || deadline <= now() {
+        } else if member.node.closing.is_cancelled() {
+            return Err(Error::closed());
+        } else if has_failed || deadline <= now() || wait.is_over() {
             return Err(why.unwrap_or_else(|| Error::down("its links did not come up")));
         }
         drop(state);
-        match member.changes.wait_past(seen, &wait.until(Some(deadline))) {
+        let until = wait
+            .deadline()
+            .map_or(deadline, |given| given.min(deadline));
+        match member.changes.wait_past(seen, &wait.until(Some(until))) {
             Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
             _ => {}
         }
@@ -122,12 +136,14 @@ pub(crate) fn connect_patiently(node: &Arc<Shared>, address: &str, wait: Wait) -
     loop {
         backoff.note_attempt();
         match connect(node, address.to_owned(), wait) {
-            Err(error) if error.kind() == ErrorKind::PeerDown && !wait.is_over() => {
+            Err(error) if error.kind() == ErrorKind::PeerDown => {
                 let until = wait
                     .deadline()
                     .map_or(backoff.due, |deadline| deadline.min(backoff.due));
                 if CancelToken::current().wait_deadline(until) {
                     return Err(Error::cancelled());
+                } else if wait.is_over() {
+                    return Err(error);
                 }
             }
             result => return result,
@@ -177,7 +193,7 @@ impl Keeper {
         let class = Class::builder(format!("rdma dialing of {address}")).reserve(2);
         let class = class
             .build(&member.node.runtime)
-            .map_err(Error::unavailable)?;
+            .map_err(|_| Error::no_stacks(2, "each peer that is dialed"))?;
         let thread = Builder::new()
             .name(format!("rdma keeper of {address}"))
             .class(&class)
@@ -240,8 +256,8 @@ impl Keeper {
                 addresses.push(*path);
             }
         }
-        let (profile, reached) = meet(node, &addresses)?;
-        node.roster.meet_again(&self.member, &profile)?;
+        let (profile, reached) = meet(node, &addresses, None)?;
+        node.roster.meet_again(&self.member, &profile, reached)?;
         (self.paths, self.incarnation) =
             (node.profile.paths(&profile, reached), profile.incarnation);
         self.backoffs.clear();

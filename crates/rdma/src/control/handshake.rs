@@ -47,7 +47,35 @@ pub(crate) enum Purpose {
 }
 
 /// The acceptor's profile and its end of the link, or its reason to refuse.
-pub(crate) type Answer = Result<(Profile, Endpoint), String>;
+pub(crate) type Answer = Result<(Profile, Endpoint), Refusal>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    is_passing: bool,
+    reason: String,
+}
+
+impl From<&Error> for Refusal {
+    fn from(error: &Error) -> Self {
+        let mut reason = error.to_string();
+        reason.truncate(reason.floor_char_boundary(LONGEST_BODY / 2));
+        Self {
+            is_passing: error.is_passing,
+            reason,
+        }
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { is_passing, reason }: Refusal) -> Self {
+        let error = if is_passing {
+            Self::passing(reason)
+        } else {
+            Self::refused(reason)
+        };
+        error.within("the other node says")
+    }
+}
 
 pub(crate) struct Handshake<S> {
     pub(crate) stream: S,
@@ -76,7 +104,7 @@ impl<S: Read + Write> Handshake<S> {
         this.greet(key)?;
         check_greeting(this.read_greeting()?, key)?;
         this.write_sealed(intro)?;
-        let (profile, endpoint) = this.read_sealed::<Answer>()?.map_err(Error::refused)?;
+        let (profile, endpoint) = this.read_sealed::<Answer>()??;
         intro.profile.check(&profile)?;
         Ok((this.stream, profile, endpoint))
     }

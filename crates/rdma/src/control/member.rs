@@ -26,7 +26,7 @@ pub(crate) struct Member {
 
 pub(super) struct State {
     pub(super) profile: Profile,
-    address: SocketAddr,
+    pub(super) address: SocketAddr,
     pub(super) seats: BTreeMap<Slot, Taken>,
     /// Whether this node dialed the links in `seats`.
     pub(super) are_dialed: bool,
@@ -34,9 +34,10 @@ pub(super) struct State {
     pub(super) is_up: bool,
     /// Cancelled while no link is up. The first link brings a new one.
     lost: CancelToken,
-    /// Stops the thread that keeps the links up, if this node has one.
-    pub(super) keeper: Option<CancelToken>,
+    /// Stops the thread that keeps the links up, if this node has one. With the address that it dials.
+    pub(super) keeper: Option<(CancelToken, SocketAddr)>,
     pub(super) last_failure: Option<Error>,
+    /// Without those that pass by themselves.
     pub(super) failures: u64,
 }
 
@@ -59,8 +60,8 @@ impl State {
     }
 
     pub(super) fn fail(&mut self, why: Error) {
+        self.failures += u64::from(!why.is_passing);
         self.last_failure = Some(why);
-        self.failures += 1;
     }
 }
 
@@ -99,6 +100,10 @@ impl Member {
 
     pub(crate) fn terms(&self) -> Terms {
         self.node.profile.terms(&lock(&self.state).profile)
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        lock(&self.state).address
     }
 
     pub(crate) fn label(&self) -> String {
@@ -149,7 +154,7 @@ impl Member {
 
     pub(crate) fn disconnect(self: &Arc<Self>) {
         self.change(|state| {
-            state.keeper.take().inspect(|keeper| keeper.cancel());
+            state.keeper.take().inspect(|(stop, _)| stop.cancel());
             self.evict(state, "this node disconnected from it");
         });
     }
@@ -177,12 +182,14 @@ impl Member {
             state.is_up = true;
             self.node.roster.announce(Event::Up(Peer::new(self)));
         } else if state.is_up && lanes == 0 {
-            if let Some(why) = state
-                .last_failure
-                .as_ref()
-                .filter(|_| !self.node.closing.is_cancelled())
-            {
-                tracing::warn!("the peer {} is down: {why}", state.label());
+            match &state.last_failure {
+                Some(why) if why.is_passing => {
+                    tracing::info!("the peer {} is down: {why}", state.label())
+                }
+                Some(why) if !self.node.closing.is_cancelled() => {
+                    tracing::warn!("the peer {} is down: {why}", state.label())
+                }
+                _ => {}
             }
             state.is_up = false;
             self.node.roster.announce(Event::Down(Peer::new(self)));
@@ -192,7 +199,7 @@ impl Member {
     /// Takes every seat away. The reactors then break the links.
     pub(super) fn evict(self: &Arc<Self>, state: &mut State, why: &str) {
         if !std::mem::take(&mut state.seats).is_empty() {
-            state.fail(Error::down(why));
+            state.fail(Error::passing(why));
             self.node
                 .doorbells
                 .iter()
@@ -202,10 +209,15 @@ impl Member {
     }
 
     /// Notes what the peer has just said of itself.
-    pub(super) fn update(self: &Arc<Self>, state: &mut State, profile: &Profile) {
+    pub(super) fn update(
+        self: &Arc<Self>,
+        state: &mut State,
+        profile: &Profile,
+        address: SocketAddr,
+    ) {
         if state.profile.incarnation != profile.incarnation {
             self.evict(state, "it restarted");
-            state.profile = profile.clone();
+            (state.profile, state.address) = (profile.clone(), address);
             tracing::info!("the peer {} has restarted", state.label());
             self.node.roster.announce(Event::Restarted(Peer::new(self)));
         }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use rmi_runtime::CancelToken;
 use rmi_sync::queue::{self, Receiver, Sender};
 
+use super::member::State;
 use super::{Member, Profile, Seat, Slot, lock};
 use crate::node::Shared;
 use crate::{Error, Event, Peer, Result};
@@ -29,6 +30,29 @@ struct Members {
 struct News {
     subscribers: Vec<Sender<Event>>,
     up: Vec<Peer>,
+    is_closed: bool,
+}
+
+const CROSSED: &str = "both nodes were dialing at once";
+
+/// Refuses a second node of one name while the first is linked. One that has the first's host and
+/// listening addresses has replaced it, though the old links may not have noticed.
+fn check_namesake(state: &State, profile: &Profile, address: SocketAddr) -> Result<()> {
+    let known = &state.profile;
+    let has_its_place = !known.addresses.is_empty()
+        && known.addresses == profile.addresses
+        && state.address.ip() == address.ip();
+    if known.incarnation == profile.incarnation
+        || has_its_place
+        || state.seats.values().all(|taken| taken.info.is_none())
+    {
+        return Ok(());
+    }
+    Err(Error::passing(format!(
+        "another node named `{}` is linked from {}; give each its own name, or after a restart wait for the old links to time out",
+        known.name,
+        state.address.ip()
+    )))
 }
 
 impl Members {
@@ -72,16 +96,41 @@ impl Roster {
     ) -> Result<(Arc<Member>, Option<CancelToken>)> {
         let member = lock(&self.members).find_or_add(node, profile, address)?;
         let keeper = member.change(|state| {
-            member.update(state, profile);
-            let is_first = state.keeper.as_ref().is_none_or(CancelToken::is_cancelled);
-            is_first.then(|| state.keeper.insert(node.closing.child()).clone())
-        });
+            check_namesake(state, profile, address)?;
+            member.update(state, profile, address);
+            // A keeper that dials an address where the node no longer is, is replaced.
+            let is_useless = |(stop, dialed): &mut (CancelToken, SocketAddr)| {
+                stop.is_cancelled() || *dialed != address && !state.is_up
+            };
+            state
+                .keeper
+                .take_if(is_useless)
+                .inspect(|(stop, _)| stop.cancel());
+            Ok::<_, Error>(state.keeper.is_none().then(|| {
+                state
+                    .keeper
+                    .insert((node.closing.child(), address))
+                    .0
+                    .clone()
+            }))
+        })?;
         Ok((member, keeper))
     }
 
     /// Notes who now answers at the address of `member`, whose links have all broken.
-    pub(super) fn meet_again(&self, member: &Arc<Member>, profile: &Profile) -> Result<()> {
+    pub(super) fn meet_again(
+        &self,
+        member: &Arc<Member>,
+        profile: &Profile,
+        address: SocketAddr,
+    ) -> Result<()> {
         let mut members = lock(&self.members);
+        if member.profile().name != profile.name {
+            return Err(Error::refused(format!(
+                "a node of another name, `{}`, now has its address",
+                profile.name
+            )));
+        }
         // A nameless node that restarted and dialed this one first has been taken for a stranger.
         if let Some(double) = members.find(profile).filter(|it| !Arc::ptr_eq(it, member)) {
             if lock(&double.state).keeper.is_some() {
@@ -93,8 +142,9 @@ impl Roster {
             double.disconnect();
             members.all.retain(|it| !Arc::ptr_eq(it, &double));
         }
-        member.change(|state| member.update(state, profile));
-        Ok(())
+        member.change(|state| {
+            check_namesake(state, profile, address).map(|()| member.update(state, profile, address))
+        })
     }
 
     /// Gives a seat to a link that another node has dialed.
@@ -107,10 +157,11 @@ impl Roster {
     ) -> Result<Seat> {
         let member = lock(&self.members).find_or_add(node, profile, address)?;
         member.change(|state| {
-            member.update(state, profile);
+            check_namesake(state, profile, address)?;
+            member.update(state, profile, address);
             if state.are_dialed && !state.seats.is_empty() {
                 if node.profile.incarnation < profile.incarnation {
-                    return Err(Error::down(CROSSED));
+                    return Err(Error::passing(CROSSED));
                 }
                 member.evict(state, CROSSED);
             }
@@ -135,7 +186,9 @@ impl Roster {
         news.up
             .iter()
             .for_each(|peer| drop(subscriber.try_send(Event::Up(peer.clone()))));
-        news.subscribers.push(subscriber);
+        if !news.is_closed {
+            news.subscribers.push(subscriber);
+        }
         events
     }
 
@@ -146,10 +199,11 @@ impl Roster {
     pub(crate) fn close(&self) {
         let members = mem::take(&mut lock(&self.members).all);
         members.iter().for_each(|member| member.changes.note());
-        let news = mem::take(&mut *lock(&self.news));
+        let closed = News {
+            is_closed: true,
+            ..News::default()
+        };
+        let news = mem::replace(&mut *lock(&self.news), closed);
         drop(news);
     }
 }
-
-/// The one refusal that mends itself.
-pub(super) const CROSSED: &str = "both nodes were dialing at once";

@@ -83,6 +83,10 @@ impl Doorbell {
         self.commands.is_empty()
     }
 
+    pub(super) fn has_stopped(&self) -> bool {
+        self.stopped.is_set()
+    }
+
     pub(super) fn note_started(&self) {
         self.has_started.store(true, Relaxed);
     }

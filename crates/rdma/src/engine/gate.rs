@@ -39,6 +39,10 @@ impl Gate {
         self.charged.get() >= self.window && !self.is_gone.get()
     }
 
+    pub(super) fn would_park(&self) -> bool {
+        self.is_shut() || self.waiters.get() > 0
+    }
+
     /// Parks until there is room, or the link has gone.
     pub(super) fn pass(self: Rc<Self>, cost: usize, wait: &Wait) -> Result<Charge> {
         // A newcomer stands behind those who wait, so that none waits for ever.

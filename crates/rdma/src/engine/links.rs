@@ -132,9 +132,17 @@ impl Links {
     /// Calls `f` on each session, and breaks the links for which it fails.
     pub(super) fn review(&mut self, mut f: impl FnMut(&mut Session) -> Result<()>) {
         for id in 0..self.all.len() {
-            let session = self.soil(id).and_then(|link| link.session.as_mut());
-            if let Some(Err(why)) = session.map(&mut f) {
-                self.broke(id, why);
+            let Some(Some(Link {
+                session: Some(session),
+                ..
+            })) = self.all.get_mut(id)
+            else {
+                continue;
+            };
+            match f(session) {
+                Ok(()) if session.wants_to_speak() => _ = self.soil(id),
+                Ok(()) => {}
+                Err(why) => self.broke(id, why),
             }
         }
     }
@@ -226,7 +234,7 @@ impl Links {
                 Ok(())
             }
             (Kind::Probe, false) | (_, true) => Err(breach("a probe out of place")),
-            (Kind::Goodbye, _) => Err(Error::down("it has closed")),
+            (Kind::Goodbye, _) => Err(Error::passing("it has closed")),
             (Kind::Idle, _) => Ok(()),
             _ => session
                 .accept(*address, header, body, &mut self.around)

@@ -22,7 +22,8 @@ use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
 use std::time::Duration;
 
 use completion::Completion;
@@ -30,6 +31,7 @@ pub(crate) use doorbell::{Command, Doorbell};
 pub(crate) use draft::Draft;
 pub(crate) use inbound::{Meter, Responder};
 use links::Links;
+pub(crate) use operations::Target;
 use outbound::Owner;
 pub(crate) use packet::Status;
 use rmi_runtime::poller::{self, Activity, Poller, Rest};
@@ -173,6 +175,7 @@ impl State {
                 true => Err(session.seat.member.why_down()),
                 false => Ok(()),
             }),
+            Command::Close if self.is_closing => {}
             Command::Close => {
                 self.is_closing = true;
                 links.review(|session| {
@@ -224,8 +227,14 @@ impl Drop for Polled {
                 .retain(|it| !Rc::ptr_eq(it, &self.engine))
         });
         // Without this reactor the node is of no use, and nothing may wait for its links.
-        self.engine.node.closing.cancel();
+        let node = &self.engine.node;
+        node.begin_closing();
         drop(self.engine.state.take());
         self.doorbell.note_stopped();
+        // Orders this reactor's stop before its look at the others, so that the last one sees them all.
+        fence(SeqCst);
+        if node.doorbells.iter().all(|doorbell| doorbell.has_stopped()) {
+            node.release();
+        }
     }
 }

@@ -24,6 +24,15 @@ pub(super) fn gone() -> Error {
     Error::down("the link broke")
 }
 
+/// Where a message or a call goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub(crate) peer: &'a Peer,
+    pub(crate) tag: u16,
+    /// Whether it may wait for its window, or for a link.
+    pub(crate) may_queue: bool,
+}
+
 impl Engine {
     /// Chooses a link, and looks at its session. While only other reactors have links, it waits.
     #[inline]
@@ -67,12 +76,22 @@ impl Engine {
     /// Chooses a link, and parks until the tag's window on it has room.
     fn admit(
         &self,
-        peer: &Peer,
-        Header { kind, tag, .. }: Header,
+        Target {
+            peer,
+            tag,
+            may_queue,
+        }: Target<'_>,
+        kind: Kind,
         len: usize,
         wait: &Wait,
     ) -> Result<(Address, Charge, u16)> {
         check_deadline(wait)?;
+        let busy = |why: String| Err(Error::new(ErrorKind::Busy, why));
+        let has_route =
+            || self.with(|state| Ok(state.links.routes.contains_key(&peer.member().id)));
+        if !may_queue && !has_route()? && !peer.member().lost().is_cancelled() {
+            return busy("this reactor's link is being made again".to_owned());
+        }
         let look = |session: &mut Session| (session.outbound.gate(kind, tag), session.seat.terms);
         let (link, (gate, terms)) =
             self.route(peer, (kind == Kind::Message).then_some(tag), wait, look)?;
@@ -82,7 +101,14 @@ impl Engine {
                 terms.max_message
             )));
         }
-        Ok((link, gate.pass(cost(len), wait)?, terms.their_reactors))
+        let full = || format!("the window of tag {tag} is full");
+        if !may_queue && gate.would_park() {
+            return busy(full());
+        }
+        let charge = gate
+            .pass(cost(len), wait)
+            .map_err(|error| error.within(full()))?;
+        Ok((link, charge, terms.their_reactors))
     }
 
     /// See [`Completion::run`]. Completions are reused, so that an operation allocates nothing.
@@ -110,13 +136,14 @@ impl Engine {
         result
     }
 
-    pub(crate) fn send(&self, peer: &Peer, tag: u16, message: Bufs<'_>, wait: &Wait) -> Result<()> {
+    pub(crate) fn send(&self, target: Target<'_>, message: Bufs<'_>, wait: &Wait) -> Result<()> {
+        let tag = target.tag;
         let header = Header {
             tag,
             ..Header::of(Kind::Message)
         };
         loop {
-            let (link, charge, _) = self.admit(peer, header, message.len(), wait)?;
+            let (link, charge, _) = self.admit(target, header.kind, message.len(), wait)?;
             // The wire has a copy, so nothing need be aborted at the deadline.
             let result = self.complete(
                 wait,
@@ -141,12 +168,12 @@ impl Engine {
 
     pub(crate) fn start_call(
         &self,
-        peer: &Peer,
-        tag: u16,
+        target: Target<'_>,
         shard: Option<usize>,
         request: Bufs<'_>,
         wait: &Wait,
     ) -> Result<Call> {
+        let tag = target.tag;
         let (header, call) = (
             Header {
                 tag,
@@ -155,7 +182,7 @@ impl Engine {
             CallState::new(wait.deadline()),
         );
         loop {
-            let (link, charge, reactors) = self.admit(peer, header, request.len(), wait)?;
+            let (link, charge, reactors) = self.admit(target, header.kind, request.len(), wait)?;
             let detail = shard.map_or(ANY_SHARD, |shard| (shard % usize::from(reactors)) as u16);
             let is_queued = self.with(|state| {
                 let session = state

@@ -81,6 +81,10 @@ impl Session {
         self.phase == Phase::Up && self.ages.spoke >= self.timeout_ticks() / 4
     }
 
+    pub(super) fn wants_to_speak(&self) -> bool {
+        !self.notes.is_empty() || self.phase == Phase::Leaving || self.is_keepalive_due()
+    }
+
     /// An error ends the session.
     pub(super) fn tick(&mut self) -> Result<(), Error> {
         let Ages {
@@ -126,6 +130,7 @@ impl Session {
         };
         let message = Message {
             peer: self.peer.clone(),
+            incarnation: terms.their_incarnation,
             tag,
             bytes,
         };

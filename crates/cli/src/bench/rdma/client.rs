@@ -141,6 +141,8 @@ impl Run<'_> {
 
 pub fn measure(node: &Node, address: &str, options: &Options) -> Result<Report> {
     let peer = node.connect(address)?;
+    // The passive end serves one client at a time, and this claims it.
+    peer.call(BEGIN, &[0, 0])?;
     let works = if options.work.is_empty() {
         Work::value_variants()
     } else {

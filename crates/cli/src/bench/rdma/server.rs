@@ -14,6 +14,7 @@ pub const BEGIN: u16 = 0;
 
 /// The threads of one run, which dropping this ends.
 struct Run {
+    client: Peer,
     stop: CancelToken,
     shared: Option<SharedLink>,
 }
@@ -44,18 +45,27 @@ pub fn start(node: Node) -> Result<Server> {
     let (remote, next_shared, current) = (
         memory.remote().to_bytes(),
         SharedLink::listen(&node),
-        Mutex::new(None),
+        Mutex::new(None::<Run>),
     );
     node.serve(BEGIN, move |request| {
         let &[pairs @ ..=64, is_shared] = &request[..] else {
             return Err("this is no request of rmi bench rdma".into());
         };
         let mut current = current.lock();
+        if let Some(run) = current
+            .as_ref()
+            .filter(|run| run.client != *request.peer() && run.client.is_up())
+        {
+            return Err(
+                format!("it is busy with the client {}; try again later", run.client).into(),
+            );
+        }
         *current = None;
         let shared = (is_shared != 0)
             .then(|| next_shared(Duration::from_secs(5)))
             .transpose()?;
         let run = current.insert(Run {
+            client: request.peer().clone(),
             stop: CancelToken::new(),
             shared,
         });

@@ -10,7 +10,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use super::frame::{self, Frame, Place, Unparsed};
 use super::windows::Windows;
 use crate::wire::{LinkId, Sink, TRANSFER_BYTES, Transfer};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Our writes and the answers to the peer's reads, with room for packets. More means that the peer
 /// asks and does not listen.
@@ -157,10 +157,7 @@ impl Connection {
                     .map(|()| sink.transferred(link, Ok(())));
             }
             Frame::Refused => {
-                let refusal = Error::new(
-                    ErrorKind::AccessDenied,
-                    "the peer refused the key, the bounds or the rights",
-                );
+                let refusal = Error::access_refused();
                 return self
                     .finish(None)
                     .map(|()| sink.transferred(link, Err(refusal)));

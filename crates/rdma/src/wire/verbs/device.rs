@@ -62,9 +62,14 @@ impl Device {
     pub(super) fn open(name: &str) -> Result<Arc<Self>> {
         let context = with_devices(|devices| {
             let Some(&(_, device)) = devices.iter().find(|(other, _)| other == name) else {
-                let names = Vec::from_iter(devices.iter().map(|(name, _)| name));
+                let names = Vec::from_iter(devices.iter().map(|(name, _)| name.as_str()));
+                let names = if names.is_empty() {
+                    "none".to_owned()
+                } else {
+                    names.join(", ")
+                };
                 return Err(Error::unavailable(format!(
-                    "there is no RDMA device `{name}`; this machine has {names:?}"
+                    "there is no RDMA device `{name}`; this machine has {names}"
                 )));
             };
             // SAFETY: the device is listed, and a context depends on nothing.
@@ -94,35 +99,43 @@ impl Device {
         // SAFETY: the call fills the front of the struct, which is all that is read here.
         let status = unsafe { sys::ibv_query_port(context, number, (&raw mut port).cast()) };
         check(status, &format!("query port {number} of {}", self.name))?;
-        let gid = |index: u8| {
-            let mut entry = sys::ibv_gid_entry::default();
-            // SAFETY: the call is told the entry's size. It fails for a gap in the table.
-            unsafe {
-                let status = sys::_ibv_query_gid_ex(
-                    context,
-                    number.into(),
-                    index.into(),
-                    &mut entry,
-                    0,
-                    size_of_val(&entry),
-                );
-                (status == 0).then_some(Gid {
-                    index,
-                    bytes: entry.gid.raw,
-                    is_v2: entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2,
-                })
-            }
+        // The call fails if there is no room for every port's entries, and most tables are short.
+        let most = port.gid_tbl_len as usize * usize::from(self.limits.phys_port_cnt);
+        let entries = self.gid_table(32).or_else(|_| self.gid_table(most))?;
+        let gid = |entry: &sys::ibv_gid_entry| {
+            Some(Gid {
+                index: entry
+                    .gid_index
+                    .try_into()
+                    .ok()
+                    .filter(|_| entry.port_num == number.into())?,
+                // SAFETY: both forms of the union are 16 plain bytes.
+                bytes: unsafe { entry.gid.raw },
+                is_v2: entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2,
+            })
         };
         let is_ethernet = u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
         Ok(PortState {
             is_active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             lid: if is_ethernet { 0 } else { port.lid },
             mtu: 128 << port.active_mtu,
-            gids: (0..=u8::MAX)
-                .take(port.gid_tbl_len as usize)
-                .filter_map(gid)
-                .collect(),
+            gids: entries.iter().filter_map(gid).collect(),
         })
+    }
+
+    /// The entries of all ports, without the gaps.
+    fn gid_table(&self, room: usize) -> Result<Vec<sys::ibv_gid_entry>> {
+        let (mut entries, size) = (
+            vec![sys::ibv_gid_entry::default(); room],
+            size_of::<sys::ibv_gid_entry>(),
+        );
+        // SAFETY: the call is told how many entries there is room for, and their size.
+        let count = unsafe {
+            sys::_ibv_query_gid_table(self.context.as_ptr(), entries.as_mut_ptr(), room, 0, size)
+        };
+        check(-count.min(0) as i32, "read the GID table")?;
+        entries.truncate(count as usize);
+        Ok(entries)
     }
 
     /// # Safety

@@ -29,7 +29,7 @@ use rustix::event::epoll;
 use sys::{ibv_wc_status, ibv_wr_opcode};
 
 use super::{Endpoint, LinkId, Sink, Transfer, Wire, vacancy};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// For each port (invariant 8).
 const COMPLETIONS_PER_TURN: usize = 64;
@@ -65,10 +65,7 @@ fn error_of(status: ibv_wc_status::Type) -> Error {
     // SAFETY: the call returns a constant string for any number.
     let text = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) }.to_string_lossy();
     match status {
-        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Error::new(
-            ErrorKind::AccessDenied,
-            "the peer refused the key, the bounds or the rights",
-        ),
+        ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Error::access_refused(),
         _ => Error::down(format!("the adapter said \"{text}\"")),
     }
 }
