@@ -1,5 +1,9 @@
 //! Calls and their handlers.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
 use rmi::rdma::{Call, ErrorKind, Outcome};
 use rmi::sync::queue::{Select, select};
 
@@ -158,5 +162,56 @@ fn three_nodes_call_one_another_at_depth_1024_with_pools_of_64_threads() {
         storms
             .into_iter()
             .for_each(|storm| assert!(storm.wait().unwrap().is_empty()));
+    });
+}
+
+#[test]
+fn no_handler_begins_while_a_windows_worth_of_replies_waits_for_a_slow_caller() {
+    const REPLY: usize = 256 << 10;
+    Setup {
+        reactors: 1,
+        ..setup()
+    }
+    .run(|node| {
+        let (begun, runtime) = (
+            Arc::new(AtomicUsize::new(0)),
+            blocking(|| crate::support::builder(1).build().unwrap()),
+        );
+        let count = Arc::clone(&begun);
+        node.serve(ECHO, move |_| {
+            Ok((count.fetch_add(1, SeqCst), vec![0; REPLY]).1)
+        })
+        .unwrap();
+        let caller = setup().builder('b').build(runtime.handle()).unwrap();
+        let peer = caller.connect(node.local_addrs()[0]).unwrap();
+        let (resume, held) = std::sync::mpsc::channel::<()>();
+        let calls = runtime.handle().spawn(move || {
+            let calls = [(); 24].map(|()| peer.start_call(ECHO, b""));
+            peer.send(9, b"among the requests").unwrap();
+            // Holds the reactor, so that no more credits come back.
+            held.recv().unwrap();
+            calls.map(|call| call.wait().unwrap().len())
+        });
+        node.inbox(9).recv().unwrap();
+        rmi::sleep(30 * SHORT);
+        assert!(begun.load(SeqCst) < 12, "{begun:?}");
+        resume.send(()).unwrap();
+        assert_eq!(calls.join().unwrap(), [REPLY; 24]);
+    });
+}
+
+#[test]
+fn what_a_handler_holds_may_park_when_it_is_dropped() {
+    setup().run(|node| {
+        let (dropped, farewell) = rmi::sync::queue::bounded(0);
+        let held = crate::support::OnDrop(move || dropped.send(()).unwrap());
+        node.serve(7, move |_| Ok(vec![size_of_val(&held) as u8]))
+            .unwrap();
+        let other = setup().node();
+        let peer = other.connect(node.local_addrs()[0]).unwrap();
+        peer.call(7, b"").unwrap();
+        node.stop_serving(7);
+        farewell.recv().unwrap();
+        assert_eq!(failure(peer.call(7, b"")).0, ErrorKind::NoHandler);
     });
 }

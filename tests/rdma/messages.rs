@@ -275,3 +275,25 @@ fn a_reactor_with_idle_links_sleeps_and_a_message_wakes_it() {
         watcher.join().unwrap();
     });
 }
+
+#[test]
+fn links_that_break_under_traffic_lose_no_receive_slot() {
+    Setup {
+        slots: 16,
+        reactors: 1,
+        ..setup()
+    }
+    .run_pair(|node, peer, remote| {
+        let (errors, long) = (receiver_not_ready_errors(), pattern(1 << 20, 0));
+        for _ in 0..20 {
+            rmi::scope(|s| {
+                s.spawn(|| while peer.call(ECHO, &long[..100_000]).is_ok() {});
+                rmi::sleep(3 * SHORT);
+                peer.disconnect();
+            });
+            eventually(|| node.connect(&remote.addresses[0]).is_ok());
+        }
+        assert!(*peer.call(ECHO, &long).unwrap() == long);
+        assert_eq!(receiver_not_ready_errors(), errors);
+    });
+}

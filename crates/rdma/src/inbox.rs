@@ -1,7 +1,7 @@
 //! The q-structures through which messages arrive.
 //!
 //! Each peer and tag has a mailbox, which all reactors deliver to. An inbox redirects the mailboxes
-//! of one tag into one queue. The queues are unbounded, since the senders' windows bound them.
+//! of one tag into one queue. The queues are unbounded, since each link's window bounds its part.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
+use rmi_runtime::raw::may_park;
 use rmi_runtime::{Builder, Class};
 
 use crate::control::lock;
-use crate::engine::{Responder, Status};
+use crate::engine::{Command, Responder, Status};
 use crate::{Error, Message, Node, Result};
 
 /// What a handler returns. The caller gets an error's text, as `HandlerFailed`.
@@ -20,27 +21,52 @@ pub(crate) struct Service {
     handler: Box<dyn Fn(Message) -> Reply + Send + Sync>,
 }
 
-impl Service {
-    /// Submits the request as a task. If that never runs, the responder's drop says so.
-    pub(crate) fn start(self: &Arc<Self>, request: Message, reactor: usize, responder: Responder) {
-        let service = Arc::clone(self);
-        let handle = move || match catch_unwind(AssertUnwindSafe(|| (service.handler)(request))) {
+impl Drop for Service {
+    /// A poller may hold the last reference, and what the handler has captured may park.
+    fn drop(&mut self) {
+        if !may_park() {
+            let handler = std::mem::replace(&mut self.handler, Box::new(|_| Ok(Vec::new())));
+            drop(Builder::new().spawn(move || drop(handler)));
+        }
+    }
+}
+
+/// A request whose handler has not begun. If it never does, the responder's drop says so.
+pub(crate) struct Job {
+    pub(crate) service: Arc<Service>,
+    pub(crate) request: Message,
+    pub(crate) reactor: usize,
+    pub(crate) responder: Responder,
+}
+
+impl Job {
+    pub(crate) fn submit(self) {
+        let thread = Builder::new()
+            .class(&self.service.class)
+            .reactor(self.reactor);
+        drop(thread.spawn(move || self.run()));
+    }
+
+    fn run(self) {
+        // It then holds no stack, so that a slow caller cannot take the class from the others.
+        if let Some(doorbell) = self.responder.backed_up_at() {
+            return doorbell.ring(Command::Defer(Box::new(self)));
+        }
+        let Self {
+            service,
+            request,
+            responder,
+            ..
+        } = self;
+        match catch_unwind(AssertUnwindSafe(|| (service.handler)(request))) {
             Ok(Ok(reply)) => responder.answer(Status::Done, reply),
             Ok(Err(error)) => responder.fail(&error.to_string()),
             Err(payload) => {
                 let text = payload.downcast_ref::<String>().map(String::as_str);
-                let text = text
-                    .or(payload.downcast_ref().copied())
-                    .unwrap_or("no message");
-                responder.fail(&format!("it panicked: {text}"));
+                let text = text.or(payload.downcast_ref().copied());
+                responder.fail(&format!("it panicked: {}", text.unwrap_or("no message")));
             }
-        };
-        drop(
-            Builder::new()
-                .class(&self.class)
-                .reactor(reactor)
-                .spawn(handle),
-        );
+        }
     }
 }
 

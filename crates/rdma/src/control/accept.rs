@@ -28,8 +28,8 @@ pub(crate) struct Acceptor {
 struct Porch {
     node: Arc<Shared>,
     class: Class,
-    /// Has room for as many strangers as may be in their handshakes at once. Others wait in the
-    /// kernel's queue.
+    /// Has room for as many strangers as may be in their handshakes at once. Each listener
+    /// holds one place while it waits. Others wait in the kernel's queue.
     strangers: (Sender<()>, Receiver<()>),
     warned_at: Mutex<Option<Instant>>,
 }
@@ -74,7 +74,7 @@ impl Acceptor {
             class: class
                 .build(&node.runtime)
                 .map_err(|_| Error::no_stacks(stacks, "listening"))?,
-            strangers: queue::bounded((node.runtime.max_threads() / 8).clamp(1, 256)),
+            strangers: queue::bounded((node.runtime.max_threads() / 8).min(256) + listeners.len()),
             warned_at: Mutex::new(None),
         });
         let (alive, stopped) = queue::bounded(0);
@@ -185,7 +185,13 @@ impl Porch {
                 .stream
                 .local_ip()
                 .and_then(|local| Draft::open(&this.node, path, local));
-            let draft = draft.and_then(|draft| draft.aim(seat, &endpoint).map(|()| draft));
+            let draft = match draft {
+                Ok(draft) => draft.aim(seat, &endpoint).map(|()| draft),
+                Err(why) => {
+                    seat.leave(why.clone());
+                    Err(why)
+                }
+            };
             let own = draft.as_ref().map(Draft::endpoint).map_err(Error::clone);
             let answered = this.answer(&mut handshake, own);
             this.report(

@@ -1,7 +1,7 @@
 //! Making links, and knowing who is at their other ends.
 //!
 //! Every link begins as a TCP connection, on which the two sides authenticate and agree. On the tcp
-//! transport the link then takes that connection over, and on verbs it is closed.
+//! transport the link then takes that connection over, and on verbs it stays open and silent.
 
 mod accept;
 pub(crate) mod dial;

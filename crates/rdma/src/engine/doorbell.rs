@@ -12,11 +12,14 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::Address;
 use super::packet::Header;
+use crate::service::Job;
 use crate::{Error, Result};
 
 pub(crate) enum Command {
     /// With what the request took from its window.
     Reply(Address, Header, Vec<u8>, usize),
+    /// A request that is to wait until the replies before it have left.
+    Defer(Box<Job>),
     /// A good part of this tag's window has been received.
     Refund(Address, u16),
     /// Some links have lost their seats.
@@ -93,5 +96,6 @@ impl Doorbell {
 
     pub(super) fn note_stopped(&self) {
         self.stopped.set();
+        while self.pop().is_some() {}
     }
 }

@@ -32,7 +32,7 @@ impl Gate {
     }
 
     pub(super) fn is_in_use(&self) -> bool {
-        self.charged.get() > 0
+        self.charged.get() > 0 || self.waiters.get() > 0
     }
 
     fn is_shut(&self) -> bool {

@@ -1,6 +1,6 @@
 //! What arrives on one link: packets are joined into messages, and counted against their windows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +9,7 @@ use super::Address;
 use super::doorbell::{Command, Doorbell};
 use super::packet::{Header, Kind, Status, cost};
 use crate::inbox::Mailbox;
+use crate::service::Job;
 
 /// The longest reason that a failed handler's caller is given.
 pub(super) const LONGEST_REASON: usize = 1024;
@@ -53,9 +54,19 @@ pub(crate) struct Responder {
     pub(super) link: Address,
     pub(super) request: Header,
     pub(super) max_message: usize,
+    pub(super) window: usize,
+    pub(super) unsent: Arc<AtomicUsize>,
 }
 
 impl Responder {
+    /// The link's doorbell, if a window's worth of this tag's replies is waiting to leave.
+    pub(crate) fn backed_up_at(&self) -> Option<Arc<Doorbell>> {
+        self.doorbell
+            .as_ref()
+            .filter(|_| self.unsent.load(Relaxed) >= self.window)
+            .cloned()
+    }
+
     pub(crate) fn answer(mut self, status: Status, reply: Vec<u8>) {
         match (reply.len(), self.max_message) {
             (len, most) if len > most => self.fail(&format!(
@@ -74,6 +85,7 @@ impl Responder {
 
     fn post(&mut self, status: Status, reply: Vec<u8>) {
         if let Some(doorbell) = self.doorbell.take() {
+            self.unsent.fetch_add(reply.len(), Relaxed);
             let header = Header {
                 kind: Kind::Reply,
                 detail: status as u16,
@@ -102,6 +114,19 @@ pub(crate) struct Arrivals {
     /// What has arrived and has not been refunded or answered.
     held: usize,
     pub(super) outlet: Option<(Arc<Mailbox>, Arc<Meter>)>,
+    /// For requests: the bytes of the replies that have not left, and who waits for them to.
+    pub(super) unsent: Arc<AtomicUsize>,
+    deferred: VecDeque<Job>,
+}
+
+impl Arrivals {
+    fn resume(&mut self, most: usize, window: usize) {
+        if !self.deferred.is_empty() && self.unsent.load(Relaxed) < window {
+            self.deferred
+                .drain(..most.min(self.deferred.len()))
+                .for_each(Job::submit);
+        }
+    }
 }
 
 pub(crate) struct Inbound {
@@ -162,10 +187,29 @@ impl Inbound {
         Ok(Some((bytes, flow)))
     }
 
-    pub(super) fn note_answered(&mut self, tag: u16, cost: usize) {
+    /// For a reply that has left, whose request took `cost` from the window.
+    pub(super) fn note_answered(&mut self, reply: Header, cost: usize) {
+        let flow = self.flows.entry((Kind::Request, reply.tag)).or_default();
+        flow.held -= cost;
+        flow.unsent.fetch_sub(reply.len as usize, Relaxed);
+        // Two for one, so that the pace picks up, and not all, which would only be deferred again.
+        flow.resume(2, self.window);
+    }
+
+    pub(super) fn defer(&mut self, job: Job) {
+        let flow = self
+            .flows
+            .entry((Kind::Request, job.request.tag()))
+            .or_default();
+        flow.deferred.push_back(job);
+        flow.resume(1, self.window);
+    }
+
+    /// In case the handlers that were resumed wait for those that were not.
+    pub(super) fn resume_all(&mut self) {
         self.flows
-            .entry((Kind::Request, tag))
-            .and_modify(|flow| flow.held -= cost);
+            .values_mut()
+            .for_each(|flow| flow.resume(usize::MAX, self.window));
     }
 
     /// The refunds that are due for some tags' messages.

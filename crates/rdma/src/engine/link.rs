@@ -89,7 +89,7 @@ impl Link {
                                 Some(ticket)
                             }
                             Some(Owner::Replier(cost)) => {
-                                inbound.note_answered(header.tag, cost);
+                                inbound.note_answered(header, cost);
                                 None
                             }
                             Some(Owner::Caller(_)) | None => None,

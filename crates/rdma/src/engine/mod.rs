@@ -166,6 +166,14 @@ impl State {
                     session.outbound.push(header, bytes, Owner::Replier(cost));
                 }
             }
+            Command::Defer(job) => {
+                if let Some(session) = links
+                    .touch(job.responder.link)
+                    .and_then(|link| link.session.as_mut())
+                {
+                    session.inbound.defer(*job);
+                }
+            }
             Command::Refund(link, tag) => {
                 if let Some(session) = links.touch(link).and_then(|link| link.session.as_mut()) {
                     session.notes.extend(session.inbound.take_refunds(tag, tag));

@@ -11,7 +11,7 @@ use super::packet::{ANY_SHARD, Header, Kind, Status};
 use super::{Address, Doorbell, TICK};
 use crate::control::Seat;
 use crate::inbox::Letter;
-use crate::service::ServiceCache;
+use crate::service::{Job, ServiceCache};
 use crate::{Error, ErrorKind, LinkInfo, Message, Outcome, Peer};
 
 /// How many ticks a link may take over its goodbye.
@@ -99,6 +99,7 @@ impl Session {
             .for_each(|age| *age = age.saturating_add(1));
         *leaving += u32::from(matches!(self.phase, Phase::Leaving | Phase::Left));
         self.notes.extend(self.inbound.take_refunds(0, u16::MAX));
+        self.inbound.resume_all();
         let timeout = self.seat.terms.timeout;
         match self.phase {
             _ if self.ages.leaving > FAREWELL_TICKS => Err(Error::closed()),
@@ -151,6 +152,8 @@ impl Session {
                     link,
                     request: header,
                     max_message: terms.max_message,
+                    window: terms.tag_window,
+                    unsent: Arc::clone(&flow.unsent),
                 };
                 let reactor = match header.detail {
                     ANY_SHARD => around.reactor,
@@ -159,7 +162,13 @@ impl Session {
                 match around.services.refresh(&member.node.services).get(&tag) {
                     // Or else a peer that keeps calling could keep a shutdown from ending.
                     _ if self.phase != Phase::Up || is_cancelled() => drop(responder),
-                    Some(service) => service.start(message, reactor, responder),
+                    Some(service) => Job {
+                        service: Arc::clone(service),
+                        request: message,
+                        reactor,
+                        responder,
+                    }
+                    .submit(),
                     None => responder.answer(Status::NoHandler, Vec::new()),
                 }
             }

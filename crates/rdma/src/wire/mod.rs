@@ -37,6 +37,8 @@ pub(crate) struct Endpoint {
     pub(crate) first_sequence: u32,
     /// InfiniBand's local id, and 0 on Ethernet.
     pub(crate) lid: u16,
+    /// Whether packets need a routing header: always on Ethernet, and where InfiniBand says so.
+    pub(crate) is_global: bool,
     pub(crate) gid: [u8; 16],
     pub(crate) gid_index: u8,
     pub(crate) mtu: u16,
@@ -74,7 +76,7 @@ pub(crate) trait Wire: Send {
     fn open(&mut self, path: u8, local: IpAddr) -> Result<(LinkId, Endpoint)>;
     /// Points it at the other end, after which it may receive.
     fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<()>;
-    /// Gives it the handshake's connection, after which it may send.
+    /// Gives it the handshake's connection, after which it may send. The end of that breaks the link.
     fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()>;
 
     /// The key by which the link's adapter knows `bytes`, if it does.

@@ -14,6 +14,9 @@ use super::sys::{self, Owned, check, failed, ibv_access_flags};
 use crate::control::lock;
 use crate::{Error, Result};
 
+/// `IBV_QPF_GRH_REQUIRED`.
+const GRH_REQUIRED: u8 = 1;
+
 pub(super) struct Device {
     pub(super) name: String,
     pub(super) limits: sys::ibv_device_attr,
@@ -25,6 +28,7 @@ pub(super) struct PortState {
     pub(super) is_active: bool,
     /// 0 on Ethernet.
     pub(super) lid: u16,
+    pub(super) is_global: bool,
     pub(super) mtu: u16,
     pub(super) gids: Vec<Gid>,
 }
@@ -118,6 +122,7 @@ impl Device {
         Ok(PortState {
             is_active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             lid: if is_ethernet { 0 } else { port.lid },
+            is_global: is_ethernet || port.flags & GRH_REQUIRED != 0,
             mtu: 128 << port.active_mtu,
             gids: entries.iter().filter_map(gid).collect(),
         })

@@ -41,6 +41,9 @@ fn discover(listening: &[SocketAddr]) -> Result<Vec<(Arc<Device>, Port)>, NoVerb
     let (mut active, mut why) = (Vec::new(), "this machine has no RDMA device".to_owned());
     for name in Device::names() {
         match Device::open(&name) {
+            Ok(device) if device.limits.max_srq == 0 => {
+                why = format!("{name} has no shared receive queues")
+            }
             Ok(device) => {
                 why = "no RDMA port is active".to_owned();
                 let numbers = (1..=device.limits.phys_port_cnt)
@@ -170,6 +173,7 @@ impl Ports {
         Ok(Endpoint {
             port: index as u8,
             lid: state.lid,
+            is_global: state.is_global,
             gid: gid.bytes,
             gid_index: gid.index,
             mtu: state.mtu,

@@ -13,7 +13,8 @@ mod sys;
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::net::{IpAddr, TcpStream};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
@@ -25,14 +26,15 @@ use pair::{MOST_INLINE, Pair, Posted};
 use queues::{Queues, RECEIVE};
 use rmi_io::IoBuf;
 use rmi_io::raw::{Region, origin};
-use rustix::event::epoll;
+use rustix::event::{Timespec, epoll};
 use sys::{ibv_wc_status, ibv_wr_opcode};
 
-use super::{Endpoint, LinkId, Sink, Transfer, Wire, vacancy};
+use super::{Endpoint, LinkId, PACKET_BYTES, Sink, Transfer, Wire, vacancy};
 use crate::{Error, Result};
 
 /// For each port (invariant 8).
 const COMPLETIONS_PER_TURN: usize = 64;
+const NO_LINK: u64 = u64::MAX;
 const LONGEST_TRANSFER: usize = 1 << 20;
 
 struct Request {
@@ -54,6 +56,8 @@ struct VerbsWire {
     requests: Vec<Request>,
     inline_bytes: Vec<u8>,
     failures: Vec<(LinkId, Error)>,
+    /// Links whose sockets have ended. They break once the messages before that have been taken.
+    hung_up: Vec<LinkId>,
     completions: Box<[sys::ibv_wc]>,
     epoll: OwnedFd,
 }
@@ -76,13 +80,22 @@ impl VerbsWire {
             .all
             .iter()
             .map(|port| Queues::new(&port.adapter, ports.receive_slots));
-        let queues = queues.collect::<Result<Vec<_>>>()?;
+        let queues = queues.collect::<Result<Vec<_>>>().map_err(|error| {
+            let reactors =
+                rmi_runtime::Handle::try_current().map_or(1, |runtime| runtime.reactors());
+            let bytes = reactors
+                * ports.all.len()
+                * (ports.receive_slots * PACKET_BYTES).next_power_of_two();
+            error.within(format_args!(
+                "could not make the queues, whose slots take {bytes} bytes of locked memory in all"
+            ))
+        })?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::unavailable)?;
         for fd in queues.iter().map(Queues::channel).chain(doorbell) {
             epoll::add(
                 &epoll,
                 fd,
-                epoll::EventData::new_u64(0),
+                epoll::EventData::new_u64(NO_LINK),
                 epoll::EventFlags::IN,
             )
             .map_err(Error::unavailable)?;
@@ -95,6 +108,7 @@ impl VerbsWire {
             requests: Vec::new(),
             inline_bytes: Vec::new(),
             failures: Vec::new(),
+            hung_up: Vec::new(),
             completions: vec![sys::ibv_wc::default(); COMPLETIONS_PER_TURN].into(),
             epoll,
         })
@@ -124,6 +138,28 @@ impl VerbsWire {
             element,
             inline_at,
         });
+    }
+
+    fn hang_up(&mut self, link: LinkId) {
+        if let Some(socket) = self.pair(link).socket.take() {
+            // A forked child may hold the descriptor for a while.
+            let _ = epoll::delete(&self.epoll, &socket);
+            drop(socket.shutdown(Shutdown::Both));
+        }
+    }
+
+    fn look_for_hang_ups(&mut self) {
+        let mut room = [const { MaybeUninit::uninit() }; 64];
+        let events = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()));
+        let events = events.map_or(&[][..], |(events, _)| events);
+        for link in events
+            .iter()
+            .map(|event| event.data.u64())
+            .filter(|&link| link != NO_LINK)
+        {
+            self.hang_up(link as LinkId);
+            self.hung_up.push(link as LinkId);
+        }
     }
 
     /// Copies a packet to memory that the link's adapter knows.
@@ -158,13 +194,14 @@ fn complete(pairs: &mut [Option<Pair>], completion: &sys::ibv_wc, sink: &mut dyn
     match (posted, failure) {
         (Some(Posted::Packet(_)), None) => sink.sent(link),
         (Some(Posted::Transfer), None) => sink.transferred(link, Ok(())),
-        (posted, failure) => {
-            let why = failure
-                .unwrap_or_else(|| Error::down("the adapter completed a request out of turn"));
-            sink.broke(link, why.clone());
-            if let Some(Posted::Transfer) = posted {
-                sink.transferred(link, Err(why));
-            }
+        (Some(Posted::Transfer), Some(why)) => {
+            // First, so that its caller hears of this, and not of the break.
+            sink.transferred(link, Err(why.clone()));
+            sink.broke(link, why);
+        }
+        (_, failure) => {
+            let out_of_turn = || Error::down("the adapter completed a request out of turn");
+            sink.broke(link, failure.unwrap_or_else(out_of_turn));
         }
     }
 }
@@ -191,7 +228,15 @@ impl Wire for VerbsWire {
         )
     }
 
-    fn start(&mut self, _: LinkId, _: TcpStream) -> Result<()> {
+    fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()> {
+        epoll::add(
+            &self.epoll,
+            &socket,
+            epoll::EventData::new_u64(link as u64),
+            epoll::EventFlags::IN,
+        )
+        .map_err(Error::unavailable)?;
+        self.pair(link).socket = Some(socket);
         Ok(())
     }
 
@@ -315,13 +360,16 @@ impl Wire for VerbsWire {
 
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut has_worked = false;
+        let (mut has_worked, mut is_drained) = (false, true);
         for (port, queues) in (0u8..).zip(&mut self.queues) {
             let polled = match queues.poll(&mut self.completions) {
                 Ok([]) => continue,
                 polled => polled,
             };
             has_worked |= polled.is_ok();
+            is_drained &= !polled
+                .as_ref()
+                .is_ok_and(|it| it.len() == COMPLETIONS_PER_TURN);
             for completion in polled.iter().copied().flatten() {
                 if completion.wr_id() & RECEIVE == 0 {
                     complete(&mut self.pairs, completion, sink);
@@ -347,12 +395,17 @@ impl Wire for VerbsWire {
                     .for_each(|(_, &link)| sink.broke(link, why.clone()));
             }
         }
+        while let Some(link) = self.hung_up.pop_if(|_| is_drained) {
+            sink.broke(link, Error::down("it closed the connection"));
+        }
         has_worked
     }
 
     /// Requests that have not been flushed yet are still posted, and so complete with an error.
     fn close(&mut self, link: LinkId) {
         self.pair(link).close();
+        self.hang_up(link);
+        self.hung_up.retain(|&other| other != link);
     }
 
     fn is_sent_final(&self) -> bool {
@@ -360,6 +413,7 @@ impl Wire for VerbsWire {
     }
 
     fn tick(&mut self, sink: &mut dyn Sink) {
+        self.look_for_hang_ups();
         for link in 0..self.pairs.len() {
             if let Some(pair) = self.pairs[link].take_if(Pair::tick) {
                 self.links
@@ -372,7 +426,9 @@ impl Wire for VerbsWire {
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        let is_flushed = self.requests.is_empty() && self.failures.is_empty();
+        self.look_for_hang_ups();
+        let is_flushed =
+            self.requests.is_empty() && self.failures.is_empty() && self.hung_up.is_empty();
         self.queues
             .iter_mut()
             .fold(is_flushed, |may_sleep, queues| {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::net::TcpStream;
 use std::time::Duration;
 
 use rmi_io::IoBuf;
@@ -35,6 +36,9 @@ pub(super) struct Pair {
     pub(super) oldest: u32,
     /// The first of this turn's requests, while they are being chained.
     pub(super) chain: *mut sys::ibv_send_wr,
+    /// The handshake's. It carries nothing, but its end tells the other side at once that this pair
+    /// has been closed, or its process has died.
+    pub(super) socket: Option<TcpStream>,
     pub(super) ticks_since_close: Option<u32>,
 }
 
@@ -85,6 +89,7 @@ impl Pair {
             posted: VecDeque::with_capacity(SEND_DEPTH),
             oldest: 0,
             chain: std::ptr::null_mut(),
+            socket: None,
             ticks_since_close: None,
         };
         // These only let the rights of each region count.
@@ -141,7 +146,7 @@ impl Pair {
             ah_attr: sys::ibv_ah_attr {
                 grh,
                 dlid: theirs.lid,
-                is_global: (ours.lid == 0).into(),
+                is_global: (ours.is_global || theirs.is_global).into(),
                 port_num: port.number,
                 ..Default::default()
             },
