@@ -18,8 +18,20 @@ PERFTEST = {
 
 
 def one_pair(cpus, work, *options):
-    command = [RMI, "bench", "rdma", "--json", "--pairs=1", "--links=dedicated", f"--work={work}", *options]
-    return lambda: result_of(cpus, *command)["rows"][0]["p50_us"] * 1000
+    """Each end is a process with a core of its own."""
+
+    def nanoseconds():
+        command = [RMI, "bench", "rdma", *options]
+        listen = [*command, "--listen=127.0.0.1:0", f"--cores={cpus[1]}"]
+        with subprocess.Popen(listen, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+            try:
+                connect = f"--connect={server.stdout.readline().split()[-1]}"
+                run = [connect, "--json", "--pairs=1", "--links=dedicated", f"--work={work}", "--time=0.6"]
+                return result_of(cpus[:1], *command, *run)["rows"][0]["p50_us"] * 1000
+            finally:
+                server.terminate()
+
+    return nanoseconds
 
 
 def dedicated_against_shared(rounds, title, cpus, *options):
@@ -32,7 +44,7 @@ def dedicated_against_shared(rounds, title, cpus, *options):
 
 
 def tcp(rounds, cpus):
-    ours = one_pair(cpus, "message", "--transport=tcp", "--time=0.6")
+    ours = one_pair(cpus, "message", "--transport=tcp")
     figures = in_turns(rounds, {"rmi": ours, "bare sockets": value_of(cpus, RUST_PEERS, "sockets", "ping-pong")})
     report("A message over TCP, one way", "ns", figures, ("rmi", "bare sockets"))
     dedicated_against_shared(min(rounds, 3), "TCP", cpus, "--transport=tcp", "--pairs=1,16,64", "--time=0.15")
@@ -40,8 +52,8 @@ def tcp(rounds, cpus):
 
 
 def perftest(program, size):
-    command = [program, "--ib-dev=rxe_a0", "--gid-index=1", f"--size={size}", "--iters=2000", "--CPU-freq"]
-    server = subprocess.Popen(["taskset", "-c", "1", *command], stdout=subprocess.DEVNULL)
+    command = [program, "--ib-dev=rxe_a0", "--gid-index=1", f"--size={size}", "--iters=5000", "--CPU-freq"]
+    server = subprocess.Popen(["taskset", "-c", "1", *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     for _ in range(50):
         client = subprocess.run(["taskset", "-c", "0", *command, "127.0.0.1"], capture_output=True, text=True, timeout=300)
         # The columns are the size, the count, and the least, the greatest and the median time.
@@ -66,7 +78,7 @@ def in_the_guest(part, rounds):
     if part == "sharing":
         return dedicated_against_shared(min(rounds, 3), "Emulated Soft-RoCE", range(4), *options, "--pairs=2,16,64", "--time=0.6")
     for work, (program, size) in PERFTEST.items():
-        contestants = {"rmi": one_pair([0, 1], work, *options, "--time=0.6"), program: lambda: perftest(program, size)}
+        contestants = {"rmi": one_pair([0, 1], work, *options), program: lambda: perftest(program, size)}
         report(f"Emulated Soft-RoCE: {work}", "ns", in_turns(rounds, contestants), ("rmi", program))
 
 

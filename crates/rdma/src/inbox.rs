@@ -10,13 +10,14 @@ use std::{fmt, mem};
 
 use rmi_runtime::CancelToken;
 use rmi_runtime::raw::{
-    Enrolment, Monitor, deadline_after, is_cancelled, now, spend, watched_token,
+    Enrolment, Monitor, Wait, deadline_after, is_cancelled, spend, wait_any, watched_token,
 };
-use rmi_sync::queue::{self, Receiver, Select, Selectable, Sender, TryRecvError};
+use rmi_sync::queue::{self, Receiver, Selectable, Sender, TryRecvError};
 use rmi_sync::raw::{Operation, Ticket};
 
 use crate::control::{Member, lock};
 use crate::engine::Meter;
+use crate::waiting::check_deadline;
 use crate::{Error, Message, Result};
 
 /// A message that still counts against its sender's window.
@@ -44,8 +45,11 @@ fn receive(
     deadline: Option<Instant>,
 ) -> Result<Message, Nothing> {
     spend(1);
+    let wait = Wait::new(&"rdma recv").until(deadline);
+    // Whoever the queue has woken must look at it, or the wake would be lost to the others.
+    let mut is_called = false;
     loop {
-        if is_cancelled() {
+        if !is_called && is_cancelled() {
             return Err(Nothing::Impatient(Error::cancelled()));
         }
         // Read first, since whatever the peer sent was delivered before it counted as lost.
@@ -54,35 +58,14 @@ fn receive(
             Ok(letter) => return Ok(letter.open()),
             Err(TryRecvError::Disconnected) => return Err(Nothing::Disconnected),
             Err(TryRecvError::Empty) if is_lost => return Err(Nothing::Lost),
-            Err(TryRecvError::Empty) if deadline.is_some_and(|deadline| deadline <= now()) => {
-                return Err(Nothing::Impatient(Error::timed_out()));
-            }
-            Err(TryRecvError::Empty) => {}
+            Err(TryRecvError::Empty) => check_deadline(&wait).map_err(Nothing::Impatient)?,
         }
         let token = watched_token();
-        let tokens = [lost, token.as_ref()];
-        let tokens = || tokens.into_iter().flatten();
-        let mut select = Select::new_biased();
-        select.recv(letters);
-        tokens().for_each(|token| _ = select.recv(token));
-        let chosen = match deadline {
-            Some(deadline) => select.select_deadline(deadline).ok(),
-            None => Some(select.select()),
-        };
-        let Some(chosen) = chosen else { continue };
-        match chosen
-            .index()
-            .checked_sub(1)
-            .and_then(|index| tokens().nth(index))
-        {
-            Some(token) => chosen.recv(token),
-            None => {
-                return chosen
-                    .recv(letters)
-                    .map(Letter::open)
-                    .map_err(|_| Nothing::Disconnected);
-            }
-        }
+        let woken_by = wait_any(3, &wait, |enrolment| {
+            let mut tokens = lost.into_iter().chain(&token);
+            letters.enrol(enrolment, 0, false) && tokens.all(|it| it.enrol(enrolment, 1, false))
+        });
+        is_called = matches!(woken_by, Some((0, _)));
     }
 }
 

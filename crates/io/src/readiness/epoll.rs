@@ -27,6 +27,11 @@ const EVENTS_PER_TURN: usize = 256;
 /// A reactor that has other work makes the system call only this often.
 const BUSY_PERIOD: Duration = Duration::from_micros(20);
 
+/// After this long with no wait begun and no event, as when only a listener waits, it is made only
+/// every `QUIET_PERIOD`, so that it does not slow the other pollers of a reactor that never sleeps.
+const QUIET_AFTER: Duration = Duration::from_millis(10);
+const QUIET_PERIOD: Duration = Duration::from_micros(200);
+
 /// After this many events in a row that nobody here waited for, they are no longer asked for.
 const MOST_UNWANTED: u8 = 16;
 
@@ -40,6 +45,8 @@ pub(super) struct Epoll {
     events: RefCell<Vec<epoll::Event>>,
     waiters: Cell<usize>,
     polled_at: Cell<Instant>,
+    /// `None` after a wait, an event or a sleep.
+    quiet_since: Cell<Option<Instant>>,
 }
 
 struct Slot {
@@ -73,6 +80,7 @@ impl Epoll {
         let (slot, line) = (self.slot(fd, source), direction as usize);
         self.set_interest(&slot, slot.interest.get() | EVENTS[line])?;
         slot.unwanted[line].set(0);
+        self.quiet_since.set(None);
         let token = watched_token();
         self.waiters.set(self.waiters.get() + 1);
         wait_any(2, wait, |enrolment| {
@@ -155,6 +163,7 @@ impl Driver for Epoll {
             events: RefCell::new(Vec::with_capacity(EVENTS_PER_TURN)),
             waiters: Cell::new(0),
             polled_at: Cell::new(now()),
+            quiet_since: Cell::new(None),
         })
     }
 
@@ -164,7 +173,12 @@ impl Driver for Epoll {
             return Activity::Idle;
         }
         let now = now();
-        if has_other_work() && now - self.polled_at.get() < BUSY_PERIOD {
+        let quiet_since = self.quiet_since.get().unwrap_or(now);
+        self.quiet_since.set(Some(quiet_since));
+        let waited = now - self.polled_at.get();
+        if has_other_work() && waited < BUSY_PERIOD
+            || now - quiet_since > QUIET_AFTER && waited < QUIET_PERIOD
+        {
             return Activity::Idle;
         }
         self.polled_at.set(now);
@@ -179,12 +193,14 @@ impl Driver for Epoll {
                 && self.deliver(slot, flags.bits() as i32)
             {
                 activity = Activity::Busy;
+                self.quiet_since.set(None);
             }
         }
         activity
     }
 
     fn rest(&self) -> Rest<'_> {
+        self.quiet_since.set(None);
         match self.waiters.get() {
             0 => Rest::UntilWoken,
             _ => Rest::UntilReadable(self.fd.as_fd()),

@@ -9,7 +9,7 @@
 //! half of its window grants at once. With a window of 3, one such grant does not provoke another.
 
 const BASE: usize = 3;
-const MOST_LENT: usize = 29;
+const MOST_LENT: usize = 61;
 
 pub(super) struct Pool {
     pub(super) most_links: usize,

@@ -1,9 +1,11 @@
 //! What arrives on one link: packets are joined into messages, and counted against their windows.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
 
 use super::Address;
 use super::doorbell::{Command, Doorbell};
@@ -120,6 +122,18 @@ pub(crate) struct Arrivals {
 }
 
 impl Arrivals {
+    /// The refund of the messages that have been received, if there are any.
+    fn take_refund(&mut self, tag: u16) -> Option<Header> {
+        let taken = &self.outlet.as_ref()?.1.taken;
+        let taken = (taken.load(Relaxed) > 0).then(|| taken.swap(0, Relaxed))?;
+        self.held -= taken;
+        Some(Header {
+            tag,
+            len: taken as u32,
+            ..Header::of(Kind::Refund)
+        })
+    }
+
     fn resume(&mut self, most: usize, window: usize) {
         if !self.deferred.is_empty() && self.unsent.load(Relaxed) < window {
             self.deferred
@@ -132,7 +146,7 @@ impl Arrivals {
 pub(crate) struct Inbound {
     window: usize,
     max_message: usize,
-    flows: BTreeMap<(Kind, u16), Arrivals>,
+    flows: FxHashMap<(Kind, u16), Arrivals>,
 }
 
 /// A whole message, and the flow that it came in.
@@ -143,7 +157,7 @@ impl Inbound {
         Self {
             window,
             max_message,
-            flows: BTreeMap::new(),
+            flows: FxHashMap::default(),
         }
     }
 
@@ -212,20 +226,13 @@ impl Inbound {
             .for_each(|flow| flow.resume(usize::MAX, self.window));
     }
 
-    /// The refunds that are due for some tags' messages.
-    pub(super) fn take_refunds(&mut self, first: u16, last: u16) -> impl Iterator<Item = Header> {
-        let flows = self
-            .flows
-            .range_mut((Kind::Message, first)..=(Kind::Message, last));
-        flows.filter_map(|(&(_, tag), flow)| {
-            let taken = &flow.outlet.as_ref()?.1.taken;
-            let taken = (taken.load(Relaxed) > 0).then(|| taken.swap(0, Relaxed))?;
-            flow.held -= taken;
-            Some(Header {
-                tag,
-                len: taken as u32,
-                ..Header::of(Kind::Refund)
-            })
-        })
+    pub(super) fn take_refund(&mut self, tag: u16) -> Option<Header> {
+        self.flows.get_mut(&(Kind::Message, tag))?.take_refund(tag)
+    }
+
+    pub(super) fn take_all_refunds(&mut self) -> impl Iterator<Item = Header> {
+        self.flows
+            .iter_mut()
+            .filter_map(|(&(_, tag), flow)| flow.take_refund(tag))
     }
 }

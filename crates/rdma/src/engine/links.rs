@@ -1,9 +1,10 @@
 //! One reactor's links and routes, and what it does about the wire's news.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rmi_runtime::CancelToken;
+
+use rustc_hash::FxHashMap;
 
 use super::Address;
 use super::credits::Pool;
@@ -21,16 +22,16 @@ pub(super) struct Route {
     turn: usize,
     /// A child of the peer's, so that the reactors do not share its lock.
     pub(super) lost: CancelToken,
-    pub(super) mailboxes: BTreeMap<u16, Arc<Mailbox>>,
+    pub(super) mailboxes: FxHashMap<u16, Arc<Mailbox>>,
 }
 
 pub(super) struct Links {
     all: Vec<Option<Link>>,
     /// By port.
-    pools: BTreeMap<usize, Pool>,
+    pools: FxHashMap<usize, Pool>,
     slots: usize,
     /// By peer.
-    pub(super) routes: BTreeMap<u64, Route>,
+    pub(super) routes: FxHashMap<u64, Route>,
     /// The links that may have something to post.
     dirty: Vec<LinkId>,
     /// Those that have broken and that the wire has yet to close.
@@ -43,9 +44,9 @@ impl Links {
     pub(super) fn new(slots: usize, around: Surroundings) -> Self {
         Self {
             all: Vec::new(),
-            pools: BTreeMap::new(),
+            pools: FxHashMap::default(),
             slots,
-            routes: BTreeMap::new(),
+            routes: FxHashMap::default(),
             dirty: Vec::new(),
             broken: Vec::new(),
             last_serial: 0,
@@ -225,7 +226,7 @@ impl Links {
                         links: Vec::new(),
                         turn: 0,
                         lost: lost.clone(),
-                        mailboxes: BTreeMap::new(),
+                        mailboxes: FxHashMap::default(),
                     });
                 if route.links.is_empty() || route.lost.is_cancelled() {
                     route.lost = lost.child();

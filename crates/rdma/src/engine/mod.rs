@@ -176,7 +176,7 @@ impl State {
             }
             Command::Refund(link, tag) => {
                 if let Some(session) = links.touch(link).and_then(|link| link.session.as_mut()) {
-                    session.notes.extend(session.inbound.take_refunds(tag, tag));
+                    session.notes.extend(session.inbound.take_refund(tag));
                 }
             }
             Command::CheckSeats => links.review(|session| match session.seat.is_evicted() {

@@ -3,9 +3,11 @@
 //! Each kind and tag is a *flow*, whose messages go one after the other. The flows take turns, a
 //! packet each, so that none can starve another.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::completion::Ticket;
 use super::gate::{Charge, Gate};
@@ -46,10 +48,10 @@ impl Drop for Awaited {
 
 pub(super) struct Outbound {
     window: usize,
-    flows: BTreeMap<(Kind, u16), Flow>,
+    flows: FxHashMap<(Kind, u16), Flow>,
     /// The flows that have parcels.
     turns: VecDeque<(Kind, u16)>,
-    pub(super) calls: BTreeMap<u32, Awaited>,
+    pub(super) calls: FxHashMap<u32, Awaited>,
     last_call: u32,
 }
 
@@ -57,9 +59,9 @@ impl Outbound {
     pub(super) fn new(window: usize) -> Self {
         Self {
             window,
-            flows: BTreeMap::new(),
+            flows: FxHashMap::default(),
             turns: VecDeque::new(),
-            calls: BTreeMap::new(),
+            calls: FxHashMap::default(),
             last_call: 0,
         }
     }

@@ -21,7 +21,7 @@ pub(crate) fn cost(len: usize) -> usize {
     len + 256
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Kind {
     /// Only credits, or a keepalive.
     #[default]

@@ -98,7 +98,7 @@ impl Session {
             .into_iter()
             .for_each(|age| *age = age.saturating_add(1));
         *leaving += u32::from(matches!(self.phase, Phase::Leaving | Phase::Left));
-        self.notes.extend(self.inbound.take_refunds(0, u16::MAX));
+        self.notes.extend(self.inbound.take_all_refunds());
         self.inbound.resume_all();
         let timeout = self.seat.terms.timeout;
         match self.phase {

@@ -19,7 +19,7 @@ use crate::{Access, Builder, Error, Result, Transport};
 /// The longest packet, and so the size of a receive slot.
 pub(crate) const PACKET_BYTES: usize = 8192;
 /// A link has at most this many packets posted,
-pub(crate) const PACKET_DEPTH: usize = 32;
+pub(crate) const PACKET_DEPTH: usize = 64;
 /// this many transfers,
 pub(crate) const TRANSFER_DEPTH: usize = 64;
 /// and this many bytes in those, so that a keepalive is never far behind.

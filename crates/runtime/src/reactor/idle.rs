@@ -59,7 +59,8 @@ impl Reactor {
         if always_polls || idle_for < shared.settings.idle_poll || !self.sleep(now, next_check) {
             if shared.is_crowded {
                 std::thread::yield_now();
-            } else {
+            } else if self.pollers.is_empty() {
+                // Between calls of a poller it would only add to their latency.
                 std::hint::spin_loop();
             }
         }

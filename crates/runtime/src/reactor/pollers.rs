@@ -45,6 +45,10 @@ impl Pollers {
         self.count.set(self.count.get() + 1);
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.count.get() == 0
+    }
+
     /// Calls each poller that is due, and says whether any did work.
     #[inline(always)]
     pub(super) fn poll(&self, reactor: &Reactor) -> bool {

@@ -36,6 +36,8 @@ pub(super) struct Connection {
     was_used: bool,
     pub(super) is_dirty: bool,
     pub(super) waits_for_room: bool,
+    /// The events that epoll has been asked for.
+    pub(super) interest: u32,
 }
 
 // SAFETY: the memory behind `awaited` is lent to the connection, wherever that is.

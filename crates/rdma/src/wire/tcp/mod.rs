@@ -25,9 +25,13 @@ const LINKS_PER_TURN: usize = 16;
 const BYTES_PER_READ: usize = 256 << 10;
 /// A reactor that has other work makes the system call only this often.
 const BUSY_PERIOD: Duration = Duration::from_micros(20);
-/// While one link has all the traffic it is read directly, which saves a system call on each
-/// message, and epoll is asked in only one poll of this many.
-const SCAN_PERIOD: u32 = 16;
+/// A link that receives this often in a row leaves the epoll set and is read in every poll, which
+/// saves a system call and a wake-up on each message.
+const STREAK: u32 = 16;
+/// It goes back after this many polls without a message, and before a sleep.
+const MOST_EMPTY_POLLS: u32 = 1024;
+/// Meanwhile an idle reactor asks epoll about the others in one poll of this many.
+const SCAN_PERIOD: u32 = 4;
 const DOORBELL: u64 = u64::MAX;
 
 #[derive(Default)]
@@ -61,8 +65,10 @@ impl Fabric for TcpFabric {
             dirty: Vec::new(),
             closed: Vec::new(),
             latest: 0,
-            is_streak: false,
-            polls_until_scan: 0,
+            streak: 0,
+            is_direct: false,
+            empty_polls: 0,
+            polls: 0,
             polled_at: now(),
         }))
     }
@@ -88,10 +94,13 @@ struct TcpWire {
     sockets: usize,
     dirty: Vec<LinkId>,
     closed: Vec<LinkId>,
-    /// The link that last received, and whether it also did the time before.
+    /// The link that last received, and how often in a row.
     latest: LinkId,
-    is_streak: bool,
-    polls_until_scan: u32,
+    streak: u32,
+    /// Whether that link is out of the epoll set.
+    is_direct: bool,
+    empty_polls: u32,
+    polls: u32,
     polled_at: Instant,
 }
 
@@ -117,8 +126,44 @@ impl TcpWire {
             Ok(true) => {}
             Err(why) => sink.broke(link, why),
         }
-        self.is_streak = std::mem::replace(&mut self.latest, link) == link;
+        if link == self.latest {
+            (self.streak, self.empty_polls) = (self.streak.saturating_add(1), 0);
+        } else if !self.is_direct {
+            (self.latest, self.streak) = (link, 0);
+        }
         true
+    }
+
+    /// Has epoll watch what the link now needs watched.
+    fn watch(&mut self, link: LinkId) -> Result<()> {
+        let Some(Some(Connection {
+            socket: Some(socket),
+            interest,
+            waits_for_room,
+            ..
+        })) = self.links.get_mut(link)
+        else {
+            return Ok(());
+        };
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::IN, !self.is_direct || link != self.latest);
+        wanted.set(EventFlags::OUT, *waits_for_room);
+        let data = EventData::new_u64(link as u64);
+        match std::mem::replace(interest, wanted.bits()) {
+            before if before == wanted.bits() => Ok(()),
+            0 => epoll::add(&self.epoll, socket, data, wanted),
+            _ if wanted.is_empty() => epoll::delete(&self.epoll, socket),
+            _ => epoll::modify(&self.epoll, socket, data, wanted),
+        }
+        .map_err(|errno| Error::unavailable(format!("could not watch a socket: {errno}")))
+    }
+
+    /// The next flush tells epoll.
+    fn set_direct(&mut self, is_direct: bool) {
+        (self.is_direct, self.streak, self.empty_polls) = (is_direct, 0, 0);
+        if let Some(Some(_)) = self.links.get(self.latest) {
+            self.soil(self.latest);
+        }
     }
 
     fn scan(&mut self, sink: &mut dyn Sink) -> bool {
@@ -158,13 +203,6 @@ impl Wire for TcpWire {
     }
 
     fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()> {
-        epoll::add(
-            &self.epoll,
-            &socket,
-            EventData::new_u64(link as u64),
-            EventFlags::IN,
-        )
-        .map_err(Error::unavailable)?;
         self.soil(link).socket = Some(socket);
         self.sockets += 1;
         Ok(())
@@ -188,7 +226,7 @@ impl Wire for TcpWire {
     }
 
     fn flush(&mut self, sink: &mut dyn Sink) {
-        for link in self.dirty.drain(..) {
+        while let Some(link) = self.dirty.pop() {
             let Some(connection) = &mut self.links[link] else {
                 continue;
             };
@@ -196,26 +234,9 @@ impl Wire for TcpWire {
             if connection.unsent() > 0 {
                 connection.flush(link, sink);
             }
-            let is_full = connection.unsent() > 0;
-            if let Some(socket) = connection
-                .socket
-                .as_ref()
-                .filter(|_| is_full != connection.waits_for_room)
-            {
-                connection.waits_for_room = is_full;
-                let interest = if is_full {
-                    EventFlags::IN | EventFlags::OUT
-                } else {
-                    EventFlags::IN
-                };
-                if let Err(errno) = epoll::modify(
-                    &self.epoll,
-                    socket,
-                    EventData::new_u64(link as u64),
-                    interest,
-                ) {
-                    sink.broke(link, Error::unavailable(errno));
-                }
+            connection.waits_for_room = connection.unsent() > 0;
+            if let Err(why) = self.watch(link) {
+                sink.broke(link, why);
             }
         }
         for link in self.closed.drain(..) {
@@ -228,19 +249,30 @@ impl Wire for TcpWire {
         if self.sockets == 0 {
             return false;
         }
-        if has_other_work() {
+        let is_busy = has_other_work();
+        if is_busy {
             let now = now();
             if now - self.polled_at < BUSY_PERIOD {
                 return false;
             }
-            (self.polled_at, self.polls_until_scan) = (now, 0);
+            self.polled_at = now;
         }
-        if self.is_streak && self.polls_until_scan > 0 {
-            self.polls_until_scan -= 1;
-            return self.receive(self.latest, sink);
+        if !self.is_direct {
+            let has_worked = self.scan(sink);
+            if self.streak >= STREAK {
+                self.set_direct(true);
+            }
+            return has_worked;
         }
-        self.polls_until_scan = SCAN_PERIOD;
-        self.scan(sink)
+        (self.polls, self.empty_polls) = (self.polls.wrapping_add(1), self.empty_polls + 1);
+        let has_worked = self.receive(self.latest, sink);
+        if self.empty_polls > MOST_EMPTY_POLLS {
+            self.set_direct(false);
+        }
+        let is_full = matches!(&self.links[self.latest], Some(direct) if direct.waits_for_room);
+        let is_scan_due =
+            (self.sockets > 1 || is_full) && (is_busy || self.polls.is_multiple_of(SCAN_PERIOD));
+        has_worked | (is_scan_due && self.scan(sink))
     }
 
     fn close(&mut self, link: LinkId) {
@@ -249,6 +281,9 @@ impl Wire for TcpWire {
             // A forked child may hold the descriptor for a while, and so keep it in the set.
             let _ = epoll::delete(&self.epoll, &socket);
             self.sockets -= 1;
+        }
+        if link == self.latest {
+            (self.is_direct, self.streak) = (false, 0);
         }
         self.closed.push(link);
     }
@@ -266,7 +301,10 @@ impl Wire for TcpWire {
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        self.polls_until_scan = 0;
+        if self.is_direct {
+            self.set_direct(false);
+        }
+        self.streak = 0;
         self.dirty.is_empty() && self.closed.is_empty()
     }
 
