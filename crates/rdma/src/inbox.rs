@@ -91,21 +91,27 @@ impl Mailbox {
         }
         *slot = to.cloned();
     }
+}
 
+/// One peer's messages of one tag.
+pub(crate) struct Source {
+    pub(crate) mailbox: Arc<Mailbox>,
+    /// Cancelled when the peer's last link breaks.
+    pub(crate) lost: CancelToken,
+}
+
+impl Source {
     #[track_caller]
-    pub(crate) fn recv(
-        &self,
-        from: &Member,
-        lost: &CancelToken,
-        deadline: Option<Instant>,
-    ) -> Result<Message> {
-        receive(&self.letters, Some(lost), deadline).map_err(|nothing| match nothing {
-            Nothing::Impatient(error) => error,
-            Nothing::Disconnected if !from.node.closing.is_cancelled() => {
-                Error::invalid("this tag's messages go to Node::inbox; receive them there")
-            }
-            Nothing::Disconnected | Nothing::Lost => from.why_down(),
-        })
+    pub(crate) fn recv(&self, from: &Member, deadline: Option<Instant>) -> Result<Message> {
+        receive(&self.mailbox.letters, Some(&self.lost), deadline).map_err(
+            |nothing| match nothing {
+                Nothing::Impatient(error) => error,
+                Nothing::Disconnected if !from.node.closing.is_cancelled() => {
+                    Error::invalid("this tag's messages go to Node::inbox; receive them there")
+                }
+                Nothing::Disconnected | Nothing::Lost => from.why_down(),
+            },
+        )
     }
 }
 

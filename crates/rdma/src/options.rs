@@ -9,6 +9,7 @@ use rmi_io::{Bufs, BufsMut};
 use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, spend};
 
 use crate::engine::{Engine, Target};
+use crate::inbox::Source;
 use crate::{Call, Error, ErrorKind, Message, Outcome, Peer, RemoteBuf, Result};
 
 /// A [`Peer`]'s calls with a deadline or a shard: `peer.timeout(limit).shard(3).call(tag, bytes)`.
@@ -81,14 +82,14 @@ impl<'a> Options<'a> {
     #[track_caller]
     pub fn recv(self, tag: u16) -> Result<Message> {
         let member = self.peer.member();
-        let cached = Engine::here(&member.node).and_then(|engine| engine.mailbox(member, tag));
-        let (mailbox, lost) = cached.unwrap_or_else(|| {
-            (
-                member.node.post_office.mailbox(member.id, tag),
-                member.lost(),
-            )
-        });
-        mailbox.recv(member, &lost, self.deadline)
+        match Engine::here(&member.node).and_then(|engine| engine.source(member, tag)) {
+            Some(source) => source.recv(member, self.deadline),
+            None => Source {
+                mailbox: member.node.post_office.mailbox(member.id, tag),
+                lost: member.lost(),
+            }
+            .recv(member, self.deadline),
+        }
     }
 
     /// Like [`Peer::call`].

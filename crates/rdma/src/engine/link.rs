@@ -2,15 +2,18 @@
 
 use std::collections::VecDeque;
 
+use rmi_io::Bufs;
+
 use super::Address;
 use super::completion::Ticket;
 use super::credits::Credits;
+use super::gate::Charge;
 use super::outbound::Owner;
 use super::packet::{BODY_BYTES, Header, Kind};
-use super::session::{Phase, Session};
+use super::session::{Ages, Phase, Session};
 use super::transfers::Transfers;
 use crate::Error;
-use crate::wire::{PACKET_DEPTH, Wire};
+use crate::wire::{LinkId, PACKET_DEPTH, Wire};
 
 /// It outlives its session, until the wire has released it.
 pub(super) struct Link {
@@ -26,7 +29,77 @@ pub(super) struct Link {
     pub(super) is_dirty: bool,
 }
 
+#[inline]
+fn post_packet(
+    wire: &mut dyn Wire,
+    link: LinkId,
+    (credits, ages): (&mut Credits, &mut Ages),
+    header: Header,
+    body: &[u8],
+) {
+    ages.spoke = 0;
+    if header.kind >= Kind::Message {
+        ages.spoke_data = 0;
+    }
+    let (granted, given_back) = credits.spend(ages.spoke_data >= 2);
+    wire.post_packet(
+        link,
+        &Header {
+            granted,
+            given_back,
+            ..header
+        }
+        .to_bytes(),
+        body,
+    );
+}
+
 impl Link {
+    /// Posts a short message at once if nothing is ahead of it, and otherwise queues a copy.
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        wire: &mut dyn Wire,
+        tag: u16,
+        message: Bufs<'_>,
+        mut ticket: Ticket,
+        charge: Charge,
+    ) {
+        let Some(session) = &mut self.session else {
+            return;
+        };
+        let header = Header {
+            tag,
+            is_first: true,
+            len: message.len() as u32,
+            ..Header::of(Kind::Message)
+        };
+        let is_clear = session.phase == Phase::Up
+            && session.outbound.is_empty()
+            && session.notes.is_empty()
+            && self.packets.len() < PACKET_DEPTH
+            && self.credits.may_send();
+        if let Some(body) = message
+            .as_slice()
+            .filter(|body| is_clear && body.len() <= BODY_BYTES)
+        {
+            post_packet(
+                wire,
+                self.address.link,
+                (&mut self.credits, &mut session.ages),
+                header,
+                body,
+            );
+            ticket.mark_posted();
+            charge.hand_over();
+            self.packets.push_back(Some(ticket));
+        } else {
+            session
+                .outbound
+                .push(header, message.to_vec(), Owner::Sender(ticket, charge));
+        }
+    }
+
     /// Posts as much as the credits and the depths allow.
     pub(super) fn pump(&mut self, wire: &mut dyn Wire) {
         let Self {
@@ -49,23 +122,9 @@ impl Link {
                 phase,
                 ..
             } = session;
-            let mut post = |header: Header, body: &[u8], ticket: Option<Ticket>| {
-                if header.kind >= Kind::Message {
-                    ages.spoke_data = 0;
-                }
-                let (granted, given_back) = credits.spend(ages.spoke_data >= 2);
-                wire.post_packet(
-                    address.link,
-                    &Header {
-                        granted,
-                        given_back,
-                        ..header
-                    }
-                    .to_bytes(),
-                    body,
-                );
+            let mut post = |header, body: &[u8], ticket| {
+                post_packet(wire, address.link, (credits, ages), header, body);
                 packets.push_back(ticket);
-                ages.spoke = 0;
             };
             if let Some(note) = notes.pop_front() {
                 post(

@@ -1,6 +1,6 @@
 //! One reactor's links and routes, and what it does about the wire's news.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use rmi_runtime::CancelToken;
 
@@ -12,7 +12,7 @@ use super::link::Link;
 use super::packet::{Header, Kind};
 use super::session::{Phase, Session, Surroundings};
 use super::transfers::Transfers;
-use crate::inbox::Mailbox;
+use crate::inbox::Source;
 use crate::wire::{LinkId, Sink, Wire};
 use crate::{Error, Result};
 
@@ -22,7 +22,7 @@ pub(super) struct Route {
     turn: usize,
     /// A child of the peer's, so that the reactors do not share its lock.
     pub(super) lost: CancelToken,
-    pub(super) mailboxes: FxHashMap<u16, Arc<Mailbox>>,
+    pub(super) sources: FxHashMap<u16, Rc<Source>>,
 }
 
 pub(super) struct Links {
@@ -226,10 +226,11 @@ impl Links {
                         links: Vec::new(),
                         turn: 0,
                         lost: lost.clone(),
-                        mailboxes: FxHashMap::default(),
+                        sources: FxHashMap::default(),
                     });
                 if route.links.is_empty() || route.lost.is_cancelled() {
                     route.lost = lost.child();
+                    route.sources.clear();
                 }
                 route.links.push(id);
                 Ok(())

@@ -1,21 +1,18 @@
 //! What a thread does to send or to call.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use rmi_io::Bufs;
-use rmi_runtime::CancelToken;
 use rmi_runtime::raw::{Wait, now};
 
 use super::completion::Completion;
 use super::gate::Charge;
-use super::outbound::Owner;
 use super::packet::{ANY_SHARD, Header, Kind, cost};
 use super::session::{Phase, Session};
 use super::{Address, Engine, State};
 use crate::call::CallState;
 use crate::control::Member;
-use crate::inbox::Mailbox;
+use crate::inbox::Source;
 use crate::waiting::{check_deadline, check_patience};
 use crate::{Call, Error, ErrorKind, Peer, Result};
 
@@ -137,26 +134,21 @@ impl Engine {
     }
 
     pub(crate) fn send(&self, target: Target<'_>, message: Bufs<'_>, wait: &Wait) -> Result<()> {
-        let tag = target.tag;
-        let header = Header {
-            tag,
-            ..Header::of(Kind::Message)
-        };
         loop {
-            let (link, charge, _) = self.admit(target, header.kind, message.len(), wait)?;
+            let (link, charge, _) = self.admit(target, Kind::Message, message.len(), wait)?;
             // The wire has a copy, so nothing need be aborted at the deadline.
             let result = self.complete(
                 wait,
                 || false,
                 |completion, State { wire, links, .. }| {
                     let link = links.touch(link).ok_or_else(gone)?;
-                    let session = link.session.as_mut().ok_or_else(gone)?;
-                    session.outbound.push(
-                        header,
-                        message.to_vec(),
-                        Owner::Sender(completion.ticket(), charge),
+                    link.send(
+                        &mut **wire,
+                        target.tag,
+                        message,
+                        completion.ticket(),
+                        charge,
                     );
-                    link.pump(&mut **wire);
                     Ok(())
                 },
             );
@@ -205,16 +197,17 @@ impl Engine {
     }
 
     /// What a `recv` needs, found without a lock if this reactor has a link to the peer.
-    pub(crate) fn mailbox(&self, from: &Member, tag: u16) -> Option<(Arc<Mailbox>, CancelToken)> {
-        let found = self.with(|state| {
-            Ok(state.links.routes.get_mut(&from.id).map(|route| {
-                let mailbox = route
-                    .mailboxes
-                    .entry(tag)
-                    .or_insert_with(|| self.node.post_office.mailbox(from.id, tag));
-                (Arc::clone(mailbox), route.lost.clone())
-            }))
-        });
-        found.ok()?.filter(|(_, lost)| !lost.is_cancelled())
+    #[inline]
+    pub(crate) fn source(&self, from: &Member, tag: u16) -> Option<Rc<Source>> {
+        let mut state = self.state.borrow_mut();
+        let route = state.as_mut()?.links.routes.get_mut(&from.id)?;
+        let new = || {
+            Rc::new(Source {
+                mailbox: self.node.post_office.mailbox(from.id, tag),
+                lost: route.lost.clone(),
+            })
+        };
+        Some(Rc::clone(route.sources.entry(tag).or_insert_with(new)))
+            .filter(|source| !source.lost.is_cancelled())
     }
 }
