@@ -216,7 +216,7 @@ fn a_read_past_its_deadline_keeps_the_buffer_until_nothing_can_land_in_it() {
     setup().run_pair(|_, peer, remote| {
         let (memory, mut buffer) = (exposed_by(peer, 8192, Access::Read), IoBuf::new(8192));
         let silence = remote.silence();
-        let late = peer.timeout(10 * SHORT).read(&memory, 0, &mut buffer);
+        let late = peer.timeout(100 * SHORT).read(&memory, 0, &mut buffer);
         assert_eq!(failure(late), (ErrorKind::TimedOut, Outcome::Unknown));
         buffer.fill(0xEE);
         drop(silence);

@@ -13,6 +13,7 @@ const INSIDE: &str = "RMI_TEST_IN_NAMESPACE";
 #[ignore = "needs user namespaces, and ip"]
 fn needs_network_namespace_to_lose_one_port_and_then_both() {
     if env::var_os(INSIDE).is_none() {
+        let _limit = rmi_testkit::time_limit_of(std::time::Duration::from_secs(120));
         let mut again = Command::new("unshare");
         again
             .args(["--user", "--map-root-user", "--net"])

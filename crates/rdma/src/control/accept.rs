@@ -82,6 +82,8 @@ impl Acceptor {
             let (own, alive) = (Arc::clone(&porch), alive.clone());
             porch.spawn(format!("rdma listener on {address}"), None, move || {
                 own.listen(&listener);
+                // A forked child may hold the descriptor for a while, and would keep the address.
+                let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Read);
                 drop((listener, alive));
             })?;
         }

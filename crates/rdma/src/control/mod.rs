@@ -6,6 +6,7 @@
 mod accept;
 pub(crate) mod dial;
 pub(crate) mod handshake;
+mod keeper;
 mod member;
 mod profile;
 mod roster;

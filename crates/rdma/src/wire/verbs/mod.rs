@@ -1,9 +1,10 @@
 //! The verbs transport: a reliable connection for each link, over libibverbs.
 //!
 //! A request id holds its link and its sequence number, because a failed completion has no valid
-//! opcode. Requests are gathered during a turn, and each link's are posted as one chain.
+//! opcode.
 #![allow(unsafe_code)]
 
+mod batch;
 mod device;
 mod fabric;
 mod gid;
@@ -16,10 +17,10 @@ use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use batch::{Batch, Request};
 use fabric::Ports;
 pub(super) use fabric::open;
 use pair::{MOST_INLINE, Pair, Posted};
@@ -37,14 +38,6 @@ const COMPLETIONS_PER_TURN: usize = 64;
 const NO_LINK: u64 = u64::MAX;
 const LONGEST_TRANSFER: usize = 1 << 20;
 
-struct Request {
-    link: LinkId,
-    work: sys::ibv_send_wr,
-    element: sys::ibv_sge,
-    /// Where its bytes start in `inline_bytes`, if it goes inline.
-    inline_at: Option<usize>,
-}
-
 struct VerbsWire {
     /// Before `queues`, which they depend on.
     pairs: Vec<Option<Pair>>,
@@ -53,8 +46,7 @@ struct VerbsWire {
     ports: Arc<Ports>,
     /// By port and queue pair number, which is all that a receive tells.
     links: BTreeMap<(u8, u32), LinkId>,
-    requests: Vec<Request>,
-    inline_bytes: Vec<u8>,
+    batch: Batch,
     failures: Vec<(LinkId, Error)>,
     /// Links whose sockets have ended. They break once the messages before that have been taken.
     hung_up: Vec<LinkId>,
@@ -105,8 +97,7 @@ impl VerbsWire {
             queues,
             ports: Arc::clone(ports),
             links: BTreeMap::new(),
-            requests: Vec::new(),
-            inline_bytes: Vec::new(),
+            batch: Batch::default(),
             failures: Vec::new(),
             hung_up: Vec::new(),
             completions: vec![sys::ibv_wc::default(); COMPLETIONS_PER_TURN].into(),
@@ -132,7 +123,7 @@ impl VerbsWire {
             (link as u64) << 32 | u64::from(pair.oldest.wrapping_add(pair.posted.len() as u32));
         work.num_sge = 1;
         pair.posted.push_back(posted);
-        self.requests.push(Request {
+        self.batch.push(Request {
             link,
             work,
             element,
@@ -263,9 +254,7 @@ impl Wire for VerbsWire {
             ..Default::default()
         };
         if element.length as usize <= self.pair(link).most_inline.min(MOST_INLINE) {
-            let start = self.inline_bytes.len();
-            self.inline_bytes.extend_from_slice(header);
-            self.inline_bytes.extend_from_slice(body);
+            let start = self.batch.keep_inline(header, body);
             work.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
             return self.push(link, Posted::Packet(None), work, element, Some(start));
         }
@@ -316,46 +305,10 @@ impl Wire for VerbsWire {
     fn flush(&mut self, sink: &mut dyn Sink) {
         for (link, why) in self.failures.drain(..) {
             // They would follow a packet that is missing.
-            self.requests.retain(|request| request.link != link);
+            self.batch.forget(link);
             sink.broke(link, why);
         }
-        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
-        // SAFETY: the indices are within `requests`, which is reached only through `first` meanwhile.
-        // The chains and the inline bytes are read during the call, and other memory is in `posted`
-        // or has been lent.
-        unsafe {
-            for request in (0..count).rev().map(|index| first.add(index)) {
-                let Some(pair) = &mut self.pairs[(*request).link] else {
-                    continue;
-                };
-                if let Some(start) = (*request).inline_at {
-                    (*request).element.addr =
-                        self.inline_bytes[start..].as_ptr().expose_provenance() as u64;
-                }
-                (*request).work.sg_list = &raw mut (*request).element;
-                (*request).work.next = std::mem::replace(&mut pair.chain, &raw mut (*request).work);
-            }
-            for link in (0..count).map(|index| (*first.add(index)).link) {
-                let Some(pair) = self.pairs[link]
-                    .as_mut()
-                    .filter(|pair| !pair.chain.is_null())
-                else {
-                    continue;
-                };
-                let status = sys::rmi_post_send(
-                    pair.qp.as_ptr(),
-                    std::mem::replace(&mut pair.chain, ptr::null_mut()),
-                );
-                if status != 0 {
-                    sink.broke(
-                        link,
-                        Error::down(format!("could not post: {}", sys::error_of(status))),
-                    );
-                }
-            }
-        }
-        self.requests.clear();
-        self.inline_bytes.clear();
+        self.batch.post(&mut self.pairs, sink);
     }
 
     #[inline]
@@ -418,7 +371,7 @@ impl Wire for VerbsWire {
             if let Some(pair) = self.pairs[link].take_if(Pair::tick) {
                 self.links
                     .remove(&(pair.endpoint.port, pair.endpoint.queue_pair));
-                self.requests.retain(|request| request.link != link);
+                self.batch.forget(link);
                 drop(pair);
                 sink.released(link);
             }
@@ -428,7 +381,7 @@ impl Wire for VerbsWire {
     fn prepare_to_sleep(&mut self) -> bool {
         self.look_for_hang_ups();
         let is_flushed =
-            self.requests.is_empty() && self.failures.is_empty() && self.hung_up.is_empty();
+            self.batch.is_empty() && self.failures.is_empty() && self.hung_up.is_empty();
         self.queues
             .iter_mut()
             .fold(is_flushed, |may_sleep, queues| {
