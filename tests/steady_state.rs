@@ -1,31 +1,11 @@
 //! Switching, waking, sending, receiving and spawning need no allocation and no system call.
-#![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
 use rmi::sync::queue::{self, select};
 use rmi::sync::{LocalIVar, Mutex, spsc};
+use rmi_testkit::allocations::Counting;
 use rmi_testkit::kernel::exit_after_no_system_calls;
-
-std::thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call is passed on unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: passed on from the caller.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: passed on from the caller.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -67,8 +47,8 @@ fn check(reactors: usize) {
         let steady = runtime.handle().spawn_on(0, move || {
             let mut round = round_with_echo_on(echo_reactor);
             (0..5000).for_each(|_| round());
-            let before = ALLOCATIONS.get();
-            let allocations = || ALLOCATIONS.get() - before;
+            let before = ALLOCATOR.on_this_thread();
+            let allocations = || ALLOCATOR.on_this_thread() - before;
             if echo_reactor == 0 {
                 exit_after_no_system_calls(|| {
                     (0..20_000).for_each(|_| round());

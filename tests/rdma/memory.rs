@@ -1,33 +1,13 @@
 //! Exposing, reading and writing.
-#![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 
 use rmi::io::IoBuf;
 use rmi::rdma::{Access, ErrorKind, Outcome, Peer, RemoteBuf};
+use rmi_testkit::allocations::Counting;
 
 use crate::rig::*;
 use crate::support::panic_of;
-
-std::thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call is passed on unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: passed on from the caller.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: passed on from the caller.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -69,12 +49,12 @@ fn a_read_and_a_write_allocate_nothing() {
     setup().run_pair(|_, peer, _| {
         let (remote, mut buffer) = (exposed_by(peer, 8192, Access::ReadWrite), IoBuf::new(8192));
         let mut allocations = || {
-            let before = ALLOCATIONS.get();
+            let before = ALLOCATOR.on_this_thread();
             for _ in 0..10 {
                 peer.read(&remote, 0, &mut buffer).unwrap();
                 peer.timeout(LONG).write(&remote, 0, &buffer).unwrap();
             }
-            ALLOCATIONS.get() - before
+            ALLOCATOR.on_this_thread() - before
         };
         // Queues grow at first, and a keepalive or a refund may come in between.
         assert_eq!((0..5).map(|_| allocations()).min(), Some(0));

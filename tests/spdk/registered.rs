@@ -1,7 +1,6 @@
 //! SPDK calls threads.
 #![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
@@ -15,28 +14,11 @@ use rmi::block::{
 use rmi::io::{Bufs, BufsMut, IoBuf};
 use rmi::spdk::{self, Bdev, Done, Registration, sys};
 use rmi::{Class, Handle};
+use rmi_testkit::allocations::Counting;
 use serde_json::json;
 
 use crate::rig::*;
 use crate::support::*;
-
-struct Counting;
-
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: it passes everything on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, SeqCst);
-        // SAFETY: the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the same.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -137,12 +119,12 @@ fn a_request_through_both_directions_allocates_nothing() {
             .unwrap();
         let (top, mut block) = (Bdev::open("top").unwrap(), IoBuf::new(4096));
         let mut allocations = || {
-            let before = ALLOCATIONS.load(SeqCst);
+            let before = ALLOCATOR.in_process();
             for _ in 0..1000 {
                 top.write(0, block.bufs(), WriteOptions::new()).unwrap();
                 top.read(0, block.bufs_mut()).unwrap();
             }
-            ALLOCATIONS.load(SeqCst) - before
+            ALLOCATOR.in_process() - before
         };
         allocations();
         assert_eq!((allocations(), top.bounces()), (0, 0));

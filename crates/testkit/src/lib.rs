@@ -1,5 +1,6 @@
 //! Time limits, child processes and an NBD client for the tests of `rmi`.
 
+pub mod allocations;
 pub mod kernel;
 pub mod nbd;
 
