@@ -326,16 +326,21 @@ unsafe extern "C" fn on_channels_gone(export: *mut c_void) {
         .cancel_token(&CancelToken::new());
     let retire = move || {
         let needs_flush = !info.read_only && info.durability != Durability::Unflushable;
-        let last_use = AssertUnwindSafe(move || if needs_flush { device.flush() } else { Ok(()) });
-        let outcome = panic::catch_unwind(last_use)
-            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, "it panicked")));
+        // Asked before the device is dropped, since its owner may take that as the cue to shut down.
+        let is_stopping = || framework::check_running().is_err();
+        let last_use = AssertUnwindSafe(move || {
+            let flushed = if needs_flush { device.flush() } else { Ok(()) };
+            (flushed, is_stopping())
+        });
+        let (outcome, fails_shutdown) = panic::catch_unwind(last_use)
+            .unwrap_or_else(|_| (Err(Error::new(ErrorKind::Io, "it panicked")), is_stopping()));
         let failure = outcome.err().map(|error| {
             let message = format!(
                 "could not flush the bdev {:?} as it was removed: {error}",
                 shell.name
             );
             tracing::error!("{message}");
-            if framework::check_running().is_err() {
+            if fails_shutdown {
                 FAILED_FLUSHES
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner)
