@@ -40,8 +40,8 @@
 pub use rmi_runtime::{
     Builder, CancelToken, Class, ClassBuilder, Error, Handle, JoinHandle, LocalKey, PerReactor,
     Priority, Runtime, RuntimeBuilder, Scope, ScopedJoinHandle, Thread, ThreadId, ThreadReport,
-    TrySpawnError, block_on_future, current, current_reactor, poller, scope, sleep, sleep_until,
-    spawn, spawn_blocking, spawn_local, spawn_on, thread_local, try_spawn, yield_now,
+    TrySpawnError, block_on_future, current, current_reactor, poller, scheduler, scope, sleep,
+    sleep_until, spawn, spawn_blocking, spawn_local, spawn_on, thread_local, try_spawn, yield_now,
 };
 #[doc(inline)]
 pub use {

@@ -34,6 +34,7 @@ Examples:
 const BENCH_EXAMPLES: &str = "\
 Examples:
   rmi bench io --memory 1G
+  rmi bench power
   rmi bench prime
   rmi bench rdma --transport tcp
   rmi bench rtt --cores 0-1 --json";

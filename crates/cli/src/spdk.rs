@@ -19,7 +19,7 @@ pub fn target(arguments: Vec<OsString>) -> Result<ExitCode, Failure> {
     Ok(rmi::spdk::target::main_with(Spdk::builder(), arguments))
 }
 
-fn with_spdk<T: Send>(
+pub fn with_spdk<T: Send>(
     builder: SpdkBuilder,
     work: impl FnOnce() -> Result<T, Failure> + Send,
 ) -> Result<T, Failure> {

@@ -101,6 +101,35 @@ pub enum Error {
     #[non_exhaustive]
     PollerPanicked { poller: String, reactor: usize },
 
+    /// A poll group has ended, or there never was one with this id.
+    #[error("poll group {id} has ended, or does not exist")]
+    #[non_exhaustive]
+    NoSuchGroup { id: u64 },
+
+    /// A poll group was sent to a reactor that it may not run on.
+    #[error(
+        "poll group `{group}` may not run on reactor {reactor}; choose one of {}, or change its mask",
+        cpu_list(.allowed)
+    )]
+    #[non_exhaustive]
+    OutsideMask {
+        group: String,
+        reactor: usize,
+        allowed: Vec<usize>,
+    },
+
+    /// A scheduler panicked, or decided on something impossible. The runtime
+    /// [reports](crate::RuntimeBuilder::on_report) this.
+    #[error("scheduler `{scheduler}` has been replaced by `static`, since {cause}")]
+    #[non_exhaustive]
+    SchedulerFailed { scheduler: String, cause: String },
+
+    /// A governor could not start, and a call returns this; or it failed later, and has been stopped
+    /// and [reported](crate::RuntimeBuilder::on_report).
+    #[error("governor `{governor}` cannot set the CPUs' frequencies: {source}")]
+    #[non_exhaustive]
+    GovernorFailed { governor: String, source: io::Error },
+
     /// A [`CancelToken`](crate::CancelToken) was cancelled.
     #[error("the operation was cancelled")]
     Cancelled,
@@ -149,13 +178,16 @@ impl From<Error> for io::Error {
     /// Keeps the error as the payload. The kind is never `Interrupted`, which callers retry.
     fn from(error: Error) -> Self {
         let kind = match &error {
-            Error::Os { source, .. } if source.kind() != io::ErrorKind::Interrupted => {
+            Error::Os { source, .. } | Error::GovernorFailed { source, .. }
+                if source.kind() != io::ErrorKind::Interrupted =>
+            {
                 source.kind()
             }
             Error::NoCores { .. }
             | Error::CoreNotAllowed { .. }
             | Error::InvalidSetting { .. }
             | Error::NoSuchReactor { .. }
+            | Error::OutsideMask { .. }
             | Error::ForeignClass { .. } => io::ErrorKind::InvalidInput,
             Error::PoolFull { .. } | Error::ClassFull { .. } => io::ErrorKind::WouldBlock,
             Error::ShutdownTimedOut { .. } => io::ErrorKind::TimedOut,

@@ -10,7 +10,8 @@
 //! | `task`, `task_queue` | closures that have not started, and the lanes that carry them |
 //! | `pool` | stacks, and the permits that limit threads |
 //! | `reactor` | the loop |
-//! | `runtime`, `thread` | the public API |
+//! | `scheduler` | where poll groups run, which cores sleep, and how fast they are |
+//! | `runtime`, `thread`, `poller` | the public API |
 //!
 //! Comments cite the invariants by their numbers in `docs/architecture.md`.
 
@@ -29,6 +30,7 @@ mod pool;
 mod reactor;
 mod runtime;
 mod sched;
+pub mod scheduler;
 mod sys;
 mod task;
 mod task_queue;
@@ -54,7 +56,7 @@ pub mod raw {
         Enrolment, Guard, Latch, LocalEvent, Monitor, Wait, assert_may_park, in_scheduler_context,
         is_os_thread, may_park, spend, wait_any,
     };
-    pub use crate::reactor::has_other_work;
+    pub use crate::reactor::{has_other_work, wake_latency};
     pub use crate::runtime::ReactorBody;
     pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;

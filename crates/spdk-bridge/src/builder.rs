@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rmi_runtime::RuntimeBuilder;
+use rmi_runtime::scheduler::Scheduler;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::Config;
-use crate::rpc::{self, Method, MethodResult};
+use crate::rpc::{self, Method, MethodResult, Schedulers};
 use crate::{Error, Spdk, env, framework, host, layout, log};
 
 /// The settings of [`Spdk`].
@@ -21,6 +22,10 @@ pub struct SpdkBuilder {
     pub(crate) config: Option<PathBuf>,
     pub(crate) rpc_socket: Option<PathBuf>,
     pub(crate) methods: Vec<Method>,
+    pub(crate) schedulers: Schedulers,
+    pub(crate) has_interrupts: bool,
+    /// Leaves the subsystems to `framework_start_init`, and calls this if they then fail.
+    pub(crate) wait_for_rpc: Option<fn(&Error)>,
 }
 
 impl SpdkBuilder {
@@ -62,6 +67,35 @@ impl SpdkBuilder {
         self
     }
 
+    /// Starts SPDK in its interrupt mode, where an idle reactor sleeps until there is work. Modules
+    /// that only poll then keep their reactor busy, and NVMe bdevs take only PCIe controllers.
+    pub fn interrupt_mode(mut self, interrupt_mode: bool) -> Self {
+        self.has_interrupts = interrupt_mode;
+        self
+    }
+
+    /// Whether choosing `dynamic` through `framework_set_scheduler` also starts the cpufreq
+    /// governor, if there is no other. By default it does, as in SPDK.
+    pub fn cpufreq(mut self, cpufreq: bool) -> Self {
+        self.schedulers.no_governor = !cpufreq;
+        self
+    }
+
+    /// Lets `framework_set_scheduler` choose a scheduler of yours by `name`. `make` gets the call's
+    /// parameters other than `name` and `period`. It runs on a thread, and may park.
+    pub fn scheduler<P, S>(
+        mut self,
+        name: impl Into<String>,
+        make: impl Fn(P) -> MethodResult<S> + Send + Sync + 'static,
+    ) -> Self
+    where
+        P: DeserializeOwned,
+        S: Scheduler,
+    {
+        self.schedulers.add(name.into(), make);
+        self
+    }
+
     /// Adds an RPC method, for the socket, configuration files and [`rpc::call`].
     ///
     /// Each call runs on a thread, and may park. A result of `()` is sent as `true`, as SPDK's are.
@@ -75,7 +109,7 @@ impl SpdkBuilder {
         P: DeserializeOwned,
         R: Serialize,
     {
-        self.methods.push(Method::new(name.into(), handler));
+        self.methods.push(Method::new(name, handler));
         self
     }
 
@@ -92,6 +126,9 @@ impl SpdkBuilder {
             config,
             rpc_socket,
             methods,
+            schedulers,
+            has_interrupts,
+            wait_for_rpc,
         } = self;
         let config = config
             .as_deref()
@@ -111,7 +148,7 @@ impl SpdkBuilder {
                     return Err(Error::AlreadyStarted);
                 }
                 log::install();
-                rpc::register_built_in()?;
+                rpc::register_built_in(schedulers)?;
                 env::load_modules()?;
                 rpc::register(methods)?;
                 env::launch(env, lcores.clone(), cpus.to_vec(), allowed.to_vec(), bodies)
@@ -122,11 +159,15 @@ impl SpdkBuilder {
                 .map_err(|()| rmi_runtime::Error::ShutDown)
         });
         let runtime = runtime.map_err(|error| failure.unwrap_or(error.into()))?;
-        host::start(runtime.handle(), &lcores, allowed_cpus)?;
+        host::start(runtime.handle(), &lcores, allowed_cpus, has_interrupts)?;
         // From here on, dropping it stops what has been started.
         let spdk = Spdk::new(runtime);
         rpc::open_private_socket()?;
-        framework::start(&config)?;
+        let rest = framework::prepare(config)?;
+        match wait_for_rpc {
+            Some(on_failure) => framework::defer(rest, on_failure),
+            None => framework::start(&rest)?,
+        }
         rpc_socket
             .as_deref()
             .map_or(Ok(()), rpc::open_public_socket)?;

@@ -31,18 +31,19 @@ unsafe extern "C" fn deliver(message: *mut c_void) {
 /// Runs `f` later on a reactor's own SPDK thread, in scheduler context. It must not panic. Never
 /// parks.
 pub(crate) fn send(reactor: usize, f: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-    let thread = host()?.seats[reactor].own.get().ok_or(Error::NotRunning)?;
+    let own = host()?.seats[reactor].own.get().ok_or(Error::NotRunning)?;
     let is_open = IS_OPEN.read().unwrap_or_else(PoisonError::into_inner);
     if *is_open {
         let message: Box<Message<'static>> = Box::new(Box::new(f));
         // SAFETY: the thread has not been asked to exit, and takes its messages before it does.
         unsafe {
             sys::spdk_thread_send_msg(
-                thread.as_ptr(),
+                own.thread.as_ptr(),
                 Some(deliver),
                 Box::into_raw(message).cast(),
             )
         };
+        own.note.wake();
     }
     is_open.then_some(()).ok_or(Error::NotRunning)
 }

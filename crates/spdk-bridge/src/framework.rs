@@ -4,8 +4,10 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use rmi_sync::IVar;
 use serde_json::Value;
 
 use crate::config::{Call, Config};
@@ -15,7 +17,6 @@ use crate::{Error, export, rpc, sys};
 
 /// `spdk_tgt` has these, and so the files that it saves do. They cannot be hosted.
 const LEFT_OUT: &[&str] = &[
-    "scheduler",
     "vhost_blk",
     "vhost_scsi",
     "ublk",
@@ -26,6 +27,12 @@ const LEFT_OUT: &[&str] = &[
 /// Only the app thread changes these.
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// Whether the subsystems started, and the whole configuration was applied.
+pub(crate) static HAS_STARTED: IVar<bool> = IVar::new();
+
+type Deferred = (Config, fn(&Error));
+static DEFERRED: Mutex<Option<Deferred>> = Mutex::new(None);
 
 /// On the app thread, the answer holds until the caller returns to SPDK.
 pub(crate) fn check_running() -> Result<(), Error> {
@@ -80,10 +87,10 @@ unsafe extern "C" fn on_started(status: c_int, done: *mut c_void) {
     }
 }
 
-/// Applies what the configuration has for the start, starts the subsystems, and applies the rest.
-pub(crate) fn start(config: &Config) -> Result<(), Error> {
-    let mut calls = Vec::new();
-    for call in &config.calls {
+/// Applies what the configuration has for the start, and returns the rest.
+pub(crate) fn prepare(mut config: Config) -> Result<Config, Error> {
+    let (mut early, mut late) = (Vec::new(), Vec::new());
+    for call in std::mem::take(&mut config.calls) {
         match rpc::is_for_the_start(&call.method) {
             _ if LEFT_OUT.contains(&&*call.subsystem) => {
                 tracing::warn!(
@@ -92,20 +99,49 @@ pub(crate) fn start(config: &Config) -> Result<(), Error> {
                     call.subsystem
                 );
             }
-            Some(is_early) => calls.push((call, is_early)),
-            None => return Err(config.blame(call, rpc::no_such_method(&call.method))),
+            // It would wait for itself, or start the subsystems twice.
+            _ if matches!(
+                &*call.method,
+                "framework_wait_init" | "framework_start_init"
+            ) => {}
+            Some(true) => early.push(call),
+            Some(false) => late.push(call),
+            None => return Err(config.blame(&call, rpc::no_such_method(&call.method))),
         }
     }
-    let apply = |is_early| {
-        let mut due = calls.iter().filter(|entry| entry.1 == is_early);
-        due.try_for_each(|(call, _)| apply(call).map_err(|error| config.blame(call, error)))
-    };
-    apply(true)?;
+    apply(&config, &early)?;
+    config.calls = late;
+    Ok(config)
+}
+
+/// Leaves the start to [`start_deferred`].
+pub(crate) fn defer(rest: Config, on_failure: fn(&Error)) {
+    *DEFERRED.lock().unwrap_or_else(PoisonError::into_inner) = Some((rest, on_failure));
+}
+
+/// `None` if the start has begun already.
+pub(crate) fn start_deferred() -> Option<Result<(), Error>> {
+    let (rest, on_failure) = DEFERRED
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take()?;
+    Some(rpc::with_public_socket_paused(|| start(&rest)).inspect_err(on_failure))
+}
+
+/// Starts the subsystems, and applies the rest of the configuration.
+pub(crate) fn start(rest: &Config) -> Result<(), Error> {
+    let outcome = start_subsystems().and_then(|()| apply(rest, &rest.calls));
+    let _ = HAS_STARTED.write(outcome.is_ok());
+    outcome
+}
+
+fn start_subsystems() -> Result<(), Error> {
     let mark = Mark::now();
     // SAFETY: this is the app thread, and the callback takes the argument.
     let status: i32 = call(|done| unsafe {
         turn_nvme_flushes_on();
         export::add_module();
+        rpc::add_scheduler_subsystem();
         HAS_BEGUN.store(true, SeqCst);
         sys::spdk_subsystem_init(Some(on_started), done.into_raw());
     })?;
@@ -115,11 +151,14 @@ pub(crate) fn start(config: &Config) -> Result<(), Error> {
             mark.explain("it may need more memory"),
         ));
     }
-    apply(false)
+    Ok(())
 }
 
-fn apply(call: &Call) -> Result<(), Error> {
-    rpc::call::<Value>(&call.method, &call.params).map(drop)
+fn apply(config: &Config, calls: &[Call]) -> Result<(), Error> {
+    calls.iter().try_for_each(|call| {
+        let outcome = rpc::call::<Value>(&call.method, &call.params);
+        outcome.map(drop).map_err(|error| config.blame(call, error))
+    })
 }
 
 /// Parks until the targets have stopped, and every bdev has been removed.

@@ -1,75 +1,41 @@
 //! SPDK's threads on our reactors.
 //!
-//! Each reactor polls the `spdk_thread`s that have been placed on it. One of them is its *own*: it
-//! never moves, and is SPDK's current thread whenever `rmi` threads run, so that they can hold
-//! channels. Reactor 0's own is SPDK's app thread.
+//! Each `spdk_thread` is a poll group. Each reactor has one of its *own*: it never moves, and is
+//! SPDK's current thread whenever `rmi` threads run, so that they can hold channels. Reactor 0's own
+//! is SPDK's app thread.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_int};
-use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use crossbeam_queue::SegQueue;
 use rmi_runtime::Handle;
-use rmi_runtime::poller::{self, Activity, Poller, Rest};
-use rmi_sync::IVar;
 
+use crate::guest::{Note, Thread};
 use crate::log::Mark;
 use crate::{Error, sys};
 
-/// A message wakes nobody, so a reactor that has SPDK's threads never sleeps for longer.
-const NAP: Duration = Duration::from_micros(200);
-
-/// An `spdk_thread` that has not been destroyed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Thread(pub(crate) NonNull<sys::spdk_thread>);
-
-// SAFETY: any OS thread may send it a message, and only its host polls it.
-unsafe impl Send for Thread {}
-// SAFETY: the same.
-unsafe impl Sync for Thread {}
-
-/// What SPDK keeps for us in each thread. It starts as zeroes.
-struct Note {
-    /// One more than the reactor that polls the thread, or 0 while it is on its way.
-    host: AtomicUsize,
-    wants_to_move: AtomicBool,
-}
-
-impl Thread {
-    pub(crate) fn as_ptr(self) -> *mut sys::spdk_thread {
-        self.0.as_ptr()
-    }
-
-    fn note(&self) -> &Note {
-        // SAFETY: the library was told the note's size, and aligns it for any word.
-        unsafe { &*sys::spdk_thread_get_ctx(self.as_ptr()).cast() }
-    }
-
-    /// Whether the caller's reactor polls this thread. Only that reactor can change the answer.
-    #[inline]
-    pub(crate) fn is_here(self) -> bool {
-        here().is_some_and(|reactor| self.note().host.load(Relaxed) == reactor + 1)
-    }
-}
-
 pub(crate) struct Seat {
-    lcore: u32,
-    arrivals: SegQueue<Thread>,
-    pub(crate) own: OnceLock<Thread>,
-    pub(crate) must_exit: AtomicBool,
-    pub(crate) has_exited: IVar<()>,
+    pub(crate) lcore: u32,
+    pub(crate) own: OnceLock<Own>,
+}
+
+pub(crate) struct Own {
+    pub(crate) thread: Thread,
+    pub(crate) note: Arc<Note>,
+    /// The kernel's id of the reactor's OS thread.
+    pub(crate) tid: i32,
 }
 
 pub(crate) struct Host {
     pub(crate) runtime: Handle,
     pub(crate) seats: Box<[Seat]>,
     pub(crate) allowed_cpus: Vec<usize>,
-    next_seat: AtomicUsize,
+    pub(crate) has_interrupts: bool,
+    /// By SPDK's id.
+    guests: Mutex<BTreeMap<u64, Arc<Note>>>,
 }
 
 static HOST: OnceLock<Host> = OnceLock::new();
@@ -86,6 +52,11 @@ pub(crate) fn here() -> Option<usize> {
     HERE.get()
 }
 
+/// The caller's reactor takes no more calls toward SPDK.
+pub(crate) fn close_here() {
+    HERE.set(None);
+}
+
 pub(crate) fn host() -> Result<&'static Host, Error> {
     HOST.get().ok_or(Error::NotRunning)
 }
@@ -95,29 +66,30 @@ pub(crate) fn start(
     runtime: &Handle,
     lcores: &[u32],
     allowed_cpus: Vec<usize>,
+    has_interrupts: bool,
 ) -> Result<(), Error> {
     let seat = |&lcore| Seat {
         lcore,
-        arrivals: SegQueue::new(),
         own: OnceLock::new(),
-        must_exit: AtomicBool::new(false),
-        has_exited: IVar::new(),
     };
-    let (seats, next_seat) = (lcores.iter().map(seat).collect(), AtomicUsize::new(0));
     let host = HOST.get_or_init(|| Host {
         runtime: runtime.clone(),
-        seats,
+        seats: lcores.iter().map(seat).collect(),
         allowed_cpus,
-        next_seat,
+        has_interrupts,
+        guests: Mutex::default(),
     });
     let (mark, messages) = (Mark::now(), sys::SPDK_DEFAULT_MSG_MEMPOOL_SIZE as usize);
     let failed = || Error::start("start SPDK's threads", mark.explain("it needs more memory"));
     // SAFETY: the environment has been set up, and this runs once.
     if unsafe {
+        if has_interrupts {
+            sys::spdk_interrupt_mode_enable();
+        }
         sys::spdk_thread_lib_init_ext(
             Some(on_request),
             Some(is_supported),
-            size_of::<Note>(),
+            size_of::<*const Note>(),
             messages,
         )
     } != 0
@@ -139,13 +111,17 @@ unsafe extern "C" fn on_request(
     request: sys::spdk_thread_op,
 ) -> c_int {
     match (host(), NonNull::new(thread).map(Thread), request) {
-        (Ok(host), Some(thread), sys::SPDK_THREAD_OP_NEW) => host.place(thread),
+        // SAFETY: SPDK has just made the thread.
+        (Ok(host), Some(thread), sys::SPDK_THREAD_OP_NEW) => match unsafe { thread.admit(host) } {
+            Ok(()) => 0,
+            Err(_) => -libc::ESHUTDOWN,
+        },
         (_, Some(thread), sys::SPDK_THREAD_OP_RESCHED) => {
-            thread.note().wants_to_move.store(true, Relaxed)
+            thread.note_new_mask();
+            0
         }
-        _ => return -libc::ENOTSUP,
+        _ => -libc::ENOTSUP,
     }
-    0
 }
 
 impl Host {
@@ -166,110 +142,34 @@ impl Host {
             sys::spdk_set_thread(own.as_ptr());
             own
         };
-        seat.own.get_or_init(|| own);
+        // SAFETY: the thread is alive, and the other call takes nothing.
+        let (id, tid) = unsafe { (sys::spdk_thread_get_id(own.as_ptr()), libc::gettid()) };
+        let note = self.guests().get(&id)?.clone();
+        seat.own.get_or_init(|| Own {
+            thread: own,
+            note,
+            tid,
+        });
         HERE.set(Some(reactor));
-        poller::every_turn(
-            "spdk threads",
-            Guests {
-                host: self,
-                reactor,
-                threads: Vec::new(),
-            },
-        )
-        .detach();
         Some(())
     }
 
-    /// Takes the reactors in its mask in turn, or any if it names none.
-    fn place(&self, thread: Thread) {
-        // SAFETY: nothing polls the thread, so nothing changes its mask.
-        let is_allowed = |seat: &&Seat| unsafe {
-            sys::spdk_cpuset_get_cpu(sys::spdk_thread_get_cpumask(thread.as_ptr()), seat.lcore)
-        };
-        let first = self.next_seat.fetch_add(1, Relaxed) % self.seats.len();
-        let mut in_turn = self.seats[first..].iter().chain(&self.seats[..first]);
-        in_turn
-            .find(is_allowed)
-            .unwrap_or(&self.seats[first])
-            .arrivals
-            .push(thread);
-    }
-}
-
-struct Guests {
-    host: &'static Host,
-    reactor: usize,
-    threads: Vec<Thread>,
-}
-
-impl Guests {
-    /// Asks the threads to exit, and the reactor's own one last.
-    #[cold]
-    fn evict(&self, seat: &Seat) -> Activity {
-        let own = seat.own.get().copied();
-        for &thread in self
-            .threads
-            .iter()
-            .filter(|&&it| Some(it) != own || self.threads.len() == 1)
-        {
-            // SAFETY: this reactor hosts the thread, and is not polling it.
-            unsafe {
-                sys::spdk_set_thread(thread.as_ptr());
-                sys::spdk_thread_exit(thread.as_ptr());
-                sys::spdk_set_thread(own.map_or(ptr::null_mut(), Thread::as_ptr));
-            }
-        }
-        HERE.set(None);
-        if !self.threads.is_empty() {
-            return Activity::Busy;
-        }
-        let _ = seat.has_exited.write(());
-        Activity::Done
-    }
-}
-
-impl Poller for Guests {
-    #[inline]
-    fn poll(&mut self) -> Activity {
-        let (host, mut has_worked) = (self.host, false);
-        let seat = &host.seats[self.reactor];
-        while !seat.arrivals.is_empty()
-            && let Some(thread) = seat.arrivals.pop()
-        {
-            thread.note().host.store(self.reactor + 1, Relaxed);
-            self.threads.push(thread);
-        }
-        // Each poll ends by reading the clock, which serves the next.
-        let mut now = 0;
-        // SAFETY: this reactor hosts these threads, and forgets one that it destroys or sends away.
-        self.threads.retain(|&thread| unsafe {
-            has_worked |= sys::spdk_thread_poll(thread.as_ptr(), 0, now) > 0;
-            now = sys::spdk_thread_get_last_tsc(thread.as_ptr());
-            if sys::spdk_thread_is_exited(thread.as_ptr()) {
-                sys::spdk_thread_destroy(thread.as_ptr());
-                return false;
-            }
-            let note = thread.note();
-            if !note.wants_to_move.load(Relaxed) || sys::spdk_thread_is_bound(thread.as_ptr()) {
-                return true;
-            }
-            note.wants_to_move.store(false, Relaxed);
-            note.host.store(0, Release);
-            host.place(thread);
-            false
-        });
-        match (seat.must_exit.load(Acquire), has_worked) {
-            (true, _) => self.evict(seat),
-            (false, true) => Activity::Busy,
-            (false, false) => Activity::Idle,
-        }
+    pub(crate) fn guests(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Note>>> {
+        self.guests.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn rest(&mut self) -> Rest<'_> {
-        if IN_FLIGHT.get() > 0 {
-            Rest::Never
-        } else {
-            Rest::For(NAP)
+    /// Parks until every thread has exited. The reactors' own ones follow the others, and the app
+    /// thread is last, since the others may send it messages.
+    pub(crate) fn evict_guests(&self) {
+        let turn_of = |note: &Note| note.owner.map_or(0, |reactor| 1 + u8::from(reactor == 0));
+        loop {
+            let mut leaving = Vec::from_iter(self.guests().values().cloned());
+            let Some(turn) = leaving.iter().map(|note| turn_of(note)).min() else {
+                return;
+            };
+            leaving.retain(|note| turn_of(note) == turn);
+            leaving.iter().for_each(|note| note.ask_to_exit());
+            leaving.iter().for_each(|note| *note.has_exited.read());
         }
     }
 }

@@ -46,9 +46,13 @@ mod export;
 #[cfg(feature = "spdk")]
 mod framework;
 #[cfg(feature = "spdk")]
+mod guest;
+#[cfg(feature = "spdk")]
 mod handles;
 #[cfg(feature = "spdk")]
 mod host;
+#[cfg(feature = "spdk")]
+mod internal;
 #[cfg(feature = "spdk")]
 mod log;
 #[cfg(feature = "spdk")]

@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 use std::{ptr, slice};
 
@@ -20,6 +22,15 @@ unsafe extern "C" {
 
 /// How many errors there have been, and the latest. SPDK often puts a failure's cause only here.
 static ERRORS: Mutex<(usize, VecDeque<String>)> = Mutex::new((0, VecDeque::new()));
+
+/// The level that an RPC call has chosen, if any has.
+static CHOSEN_LEVEL: AtomicI32 = AtomicI32::new(UNCHOSEN);
+const UNCHOSEN: c_int = c_int::MAX;
+
+/// Drops messages that are finer than `level`, and shows the others at `info` or above.
+pub(crate) fn choose_level(level: c_int) {
+    CHOSEN_LEVEL.store(level, Relaxed);
+}
 
 std::thread_local!(static IS_MUTED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
 
@@ -60,6 +71,8 @@ pub(crate) fn install() {
     // SAFETY: the callbacks have the forms that are asked for, and the stream is never closed.
     unsafe {
         sys::spdk_log_open(Some(from_spdk));
+        sys::spdk_log_set_level(sys::SPDK_LOG_NOTICE);
+        sys::spdk_log_set_print_level(sys::SPDK_LOG_NOTICE);
         let stream = sys::fopencookie(ptr::null_mut(), c"w".as_ptr(), functions);
         if !stream.is_null() {
             rte_openlog_stream(stream);
@@ -75,9 +88,9 @@ fn emit(level: c_int, place: &str, text: &str) {
 }
 
 fn emit_uncaught(level: c_int, place: &str, text: &str) {
-    let text = text.trim();
+    let (text, chosen) = (text.trim(), CHOSEN_LEVEL.load(Relaxed));
     match level {
-        _ if text.is_empty() || IS_MUTED.get() => {}
+        _ if text.is_empty() || IS_MUTED.get() || level > chosen => {}
         sys::SPDK_LOG_ERROR => {
             tracing::error!(target: "spdk", "{place}{text}");
             let (count, latest) = &mut *ERRORS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -86,7 +99,9 @@ fn emit_uncaught(level: c_int, place: &str, text: &str) {
             latest.drain(..latest.len().saturating_sub(4));
         }
         sys::SPDK_LOG_WARN => tracing::warn!(target: "spdk", "{place}{text}"),
-        sys::SPDK_LOG_NOTICE => tracing::info!(target: "spdk", "{place}{text}"),
+        _ if level == sys::SPDK_LOG_NOTICE || chosen != UNCHOSEN => {
+            tracing::info!(target: "spdk", "{place}{text}")
+        }
         _ => tracing::debug!(target: "spdk", "{place}{text}"),
     }
 }

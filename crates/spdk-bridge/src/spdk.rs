@@ -1,7 +1,7 @@
 //! A running SPDK, and its end.
 
 use std::sync::PoisonError;
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rmi_runtime::raw::{may_park, now};
@@ -122,18 +122,14 @@ impl Spdk {
 fn stop_spdk(waits_for: impl Fn(&'static str)) -> Result<(), Error> {
     waits_for("RPC methods to return");
     rpc::close_sockets()?;
+    // Now, since a shutdown that fails leaves the runtime running.
+    waits_for("the governor to stop");
+    drop(host()?.runtime.remove_governor());
     waits_for("SPDK's targets and bdevs to finish their requests");
     framework::stop()?;
     waits_for("SPDK's threads to exit");
     dispatch::refuse_messages();
-    // The app thread is last, since the others may send it messages.
-    let seats = &host()?.seats;
-    for group in [&seats[1..], &seats[..1]] {
-        group
-            .iter()
-            .for_each(|seat| seat.must_exit.store(true, Release));
-        group.iter().for_each(|seat| *seat.has_exited.read());
-    }
+    host()?.evict_guests();
     Ok(())
 }
 

@@ -10,13 +10,15 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use clap::Parser;
 use rmi_io::signal::{Signal, Signals};
 use rmi_values::Cores;
+use serde_json::json;
 
-use crate::{Error, SpdkBuilder};
+use crate::{Error, Spdk, SpdkBuilder, rpc};
 
 /// Run SPDK's targets and bdevs on rmi's reactors, as spdk_tgt does
 #[derive(Parser)]
@@ -24,6 +26,7 @@ use crate::{Error, SpdkBuilder};
 Examples:
   rmi target --config target.json
   rmi target -m 0x3 -r /tmp/spdk.sock --no-huge -s 2048
+  rmi target --config target.json --scheduler dynamic
 
 It prints one line once the configuration is applied, and runs until SIGTERM, SIGINT or SIGHUP.
 A second signal ends it at once.")]
@@ -52,6 +55,21 @@ struct Options {
     /// Let idle reactors nap, which adds up to 0.2 ms to the next request
     #[arg(long)]
     nap: bool,
+    /// Start with this scheduler: static, or dynamic, which lets idle cores rest [default: static]
+    #[arg(long, value_name = "NAME")]
+    scheduler: Option<String>,
+    /// The most that resting under `dynamic` may add to a request [default: 1000]
+    #[arg(long, value_name = "MICROSECONDS")]
+    wake_latency: Option<u64>,
+    /// Leave the CPUs' frequencies alone under `dynamic`
+    #[arg(long)]
+    no_governor: bool,
+    /// Have idle reactors sleep until there is work, where SPDK's modules allow that
+    #[arg(long)]
+    interrupt_mode: bool,
+    /// Start the subsystems only at the RPC call framework_start_init
+    #[arg(long)]
+    wait_for_rpc: bool,
     /// Log this much: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: tracing::Level,
@@ -92,6 +110,14 @@ pub fn main_with(
             return ExitCode::from(error.exit_code() as u8);
         }
     };
+    if let Some(Err(error)) = options
+        .scheduler
+        .as_ref()
+        .map(|it| builder.schedulers.check_name(it))
+    {
+        eprintln!("error: {error}");
+        return ExitCode::from(2);
+    }
     drop(
         tracing_subscriber::fmt()
             .with_max_level(options.log_level)
@@ -121,7 +147,12 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
             .chain(hangup),
     );
     let signals = signals.map_err(|error| Error::start("catch signals", error))?;
-    builder.runtime = builder.runtime.always_poll(!options.nap);
+    builder.has_interrupts |= options.interrupt_mode;
+    builder.schedulers.no_governor |= options.no_governor;
+    builder.wait_for_rpc = options.wait_for_rpc.then_some(give_up);
+    builder.runtime = builder
+        .runtime
+        .always_poll(!options.nap && !builder.has_interrupts);
     if let Some(Cores(cores)) = options.cores.or(options.cpumask) {
         builder.runtime = builder.runtime.cores(cores);
     }
@@ -132,6 +163,7 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     builder.env.huge_pages = options.no_huge.then_some(false).or(builder.env.huge_pages);
     builder.env.no_pci |= options.no_pci;
     let spdk = builder.rpc_socket(&socket).start()?;
+    choose_scheduler(&spdk, options.scheduler, options.wake_latency)?;
     drop(std::io::Write::write_fmt(
         &mut std::io::stdout(),
         format_args!("ready; RPC is on {}\n", socket.display()),
@@ -140,5 +172,32 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     drop(signals.wait());
     drop(signals);
     tracing::info!("stopping; a second signal ends the process at once");
-    spdk.shutdown(Duration::from_secs(options.shutdown_timeout))
+    let stopped = spdk.shutdown(Duration::from_secs(options.shutdown_timeout));
+    match FAILED_START.get() {
+        Some(cause) => Err(Error::start("finish the start", cause)),
+        None => stopped,
+    }
+}
+
+/// Why a start that waited for `framework_start_init` failed.
+static FAILED_START: OnceLock<String> = OnceLock::new();
+
+fn give_up(error: &Error) {
+    FAILED_START.get_or_init(|| error.to_string());
+    rpc::signal_this_process(libc::SIGTERM);
+}
+
+/// The options go over what the configuration has chosen.
+fn choose_scheduler(spdk: &Spdk, name: Option<String>, latency: Option<u64>) -> Result<(), Error> {
+    let name = match latency {
+        Some(micros) => {
+            rpc::set_wake_latency(Duration::from_micros(micros));
+            let present = spdk.handle().scheduler_status()?.scheduler;
+            name.or(Some(present).filter(|it| it == "dynamic"))
+        }
+        None => name,
+    };
+    name.map_or(Ok(()), |name| {
+        rpc::call::<bool>("framework_set_scheduler", &json!({ "name": name })).map(drop)
+    })
 }

@@ -1,6 +1,7 @@
 //! `rmi bench`.
 
 mod io;
+mod power;
 mod prime;
 mod rdma;
 mod rtt;
@@ -17,6 +18,8 @@ use crate::Failure;
 pub enum Benchmark {
     /// Time requests to a bdev, a file or memory
     Io(io::Options),
+    /// Compare the static and dynamic schedulers: CPU used, IOPS, and the time to wake
+    Power(power::Options),
     /// Sift primes through a chain of filter threads
     Prime(prime::Options),
     /// Time messages, reads and writes between two nodes
@@ -32,6 +35,7 @@ impl Benchmark {
         }
         match self {
             Self::Io(options) => crate::print(&io::run(&options)?, options.json),
+            Self::Power(options) => crate::print(&power::run(&options)?, options.json),
             Self::Prime(options) => crate::print(&prime::run(&options)?, options.json),
             Self::Rdma(options) => rdma::run(&options),
             Self::Rtt(options) => crate::print(&rtt::run(&options)?, options.json),

@@ -6,6 +6,9 @@
 //! 2. an idle reactor is asking while it waits behind others;
 //! 3. its reactor has many more threads than another.
 //!
+//! A reactor that the scheduler has put to sleep gets tasks by rules 1 and 2 only while every awake
+//! one has been busy for a while, and by rule 3 only if no awake one will do.
+//!
 //! Plain round-robin, or levelling by run-queue length, cuts a pipeline at every stage, and makes
 //! the prime sieve three to four times slower.
 
@@ -13,7 +16,7 @@ use super::Reactor;
 use super::backlog::Queue;
 use crate::sched::Running;
 use crate::task::Task;
-use crate::{Class, Priority};
+use crate::{Class, Priority, clock};
 
 /// The lead in threads that rule 3 tolerates: this many, or one part in `LEAD_DIVISOR`.
 const LEAD: usize = 32;
@@ -58,8 +61,7 @@ impl Reactor {
     /// the load. A task that would have to wait goes to any reactor that asks.
     #[inline]
     fn place(&self, is_first_child: bool) -> Option<usize> {
-        let board = &self.shared().board;
-        if !board.has_askers() {
+        if !self.shared().board.has_askers() {
             return None;
         }
         let below = match (self.backlog.len(), is_first_child) {
@@ -67,7 +69,13 @@ impl Reactor {
             (0, false) => self.load(),
             _ => usize::MAX,
         };
-        board.answer(Some(self.index), below)
+        self.answer(below)
+    }
+
+    #[inline]
+    fn answer(&self, below: usize) -> Option<usize> {
+        let age = || self.shared().age(clock::now());
+        self.shared().board.answer(Some(self.index), below, age)
     }
 
     /// Rules 2 and 3, before a task of `queue` starts.
@@ -85,7 +93,7 @@ impl Reactor {
 
     #[inline(never)]
     fn answer_asker(&self, queue: &mut Queue) {
-        if let Some(asker) = self.shared().board.answer(Some(self.index), usize::MAX) {
+        if let Some(asker) = self.answer(usize::MAX) {
             self.give(queue, queue.len() / 2, asker);
         }
     }
@@ -94,8 +102,8 @@ impl Reactor {
     fn level(&self, queue: &mut Queue) {
         let threads = self.threads.get();
         self.level_at.set(threads + LEVEL_EVERY);
-        if let Some((other, load)) = self.shared().board.lightest_besides(self.index)
-            && threads >= load + LEAD.max(threads / LEAD_DIVISOR)
+        if let Some(most) = threads.checked_sub(LEAD.max(threads / LEAD_DIVISOR))
+            && let Some((other, load)) = self.shared().board.lightest_besides(self.index, most)
         {
             self.give(queue, (threads + queue.len() - load) / 2, other);
         }

@@ -1,21 +1,35 @@
 //! What reactors publish for balancing: their loads, and whether they are asking for tasks.
 
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+
+use super::gauge::Gauge;
+
+/// The state of a reactor that asks, and what it adds to the count of askers.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+pub(super) enum Asker {
+    Awake = 1,
+    /// The scheduler has put it to sleep, so it is the last resort.
+    Asleep = 1 << 32,
+}
 
 struct Row {
     /// Threads and waiting tasks.
     load: AtomicUsize,
-    is_asking: AtomicBool,
+    /// An [`Asker`], or 0.
+    request: AtomicU64,
 }
 
 /// Everything here is advice: a stale reading costs balance, never a task.
 pub(crate) struct Board {
     rows: Box<[CachePadded<Row>]>,
-    /// At least the number of reactors that are asking, so that busy ones check one word.
-    askers: CachePadded<AtomicUsize>,
+    pub(crate) gauges: Box<[Gauge]>,
+    /// At least the sum of the requests, so that busy reactors check one word.
+    askers: CachePadded<AtomicU64>,
     turn: CachePadded<AtomicUsize>,
 }
 
@@ -24,11 +38,12 @@ impl Board {
     pub(crate) fn new(reactors: usize) -> Self {
         let row = |_| Row {
             load: AtomicUsize::new(0),
-            is_asking: AtomicBool::new(true),
+            request: AtomicU64::new(Asker::Awake as u64),
         };
         Self {
             rows: (0..reactors).map(row).map(CachePadded::new).collect(),
-            askers: CachePadded::new(AtomicUsize::new(reactors)),
+            gauges: (0..reactors).map(|_| Gauge::default()).collect(),
+            askers: CachePadded::new(AtomicU64::new(reactors as u64)),
             turn: CachePadded::default(),
         }
     }
@@ -38,19 +53,28 @@ impl Board {
         self.rows[reactor].load.store(load, Relaxed);
     }
 
-    pub(super) fn ask(&self, reactor: usize) {
-        self.askers.fetch_add(1, AcqRel);
-        self.rows[reactor].is_asking.swap(true, AcqRel);
+    pub(crate) fn load(&self, reactor: usize) -> usize {
+        self.rows[reactor].load.load(Relaxed)
+    }
+
+    /// The reactor has no request at present.
+    pub(super) fn ask(&self, reactor: usize, asker: Asker) {
+        self.askers.fetch_add(asker as u64, AcqRel);
+        self.rows[reactor].request.swap(asker as u64, AcqRel);
     }
 
     /// Ends a reactor's request, and says whether it had one.
-    pub(super) fn take_request(&self, reactor: usize) -> bool {
-        let is_asking = &self.rows[reactor].is_asking;
-        let was_asking = is_asking.load(Relaxed) && is_asking.swap(false, AcqRel);
-        if was_asking {
-            self.askers.fetch_sub(1, AcqRel);
+    pub(super) fn withdraw(&self, reactor: usize) -> bool {
+        let request = &self.rows[reactor].request;
+        let taken = if request.load(Relaxed) == 0 {
+            0
+        } else {
+            request.swap(0, AcqRel)
+        };
+        if taken != 0 {
+            self.askers.fetch_sub(taken, AcqRel);
         }
-        was_asking
+        taken != 0
     }
 
     #[inline(always)]
@@ -66,22 +90,50 @@ impl Board {
             .min_by_key(|&(_, load)| load)
     }
 
-    pub(super) fn lightest_besides(&self, reactor: usize) -> Option<(usize, usize)> {
-        self.lightest(|index, _| index != reactor)
+    /// The least loaded other reactor whose load is at most `most`. One that is awake goes first.
+    pub(super) fn lightest_besides(&self, reactor: usize, most: usize) -> Option<(usize, usize)> {
+        [false, true].into_iter().find_map(|is_asleep| {
+            self.lightest(|index, _| {
+                index != reactor && self.gauges[index].is_asleep() == is_asleep
+            })
+            .filter(|&(_, load)| load <= most)
+        })
     }
 
     /// Takes the request of the least loaded asker, if its load is under `below`. The caller must
-    /// send it a task.
-    pub(super) fn answer(&self, giver: Option<usize>, below: usize) -> Option<usize> {
-        let is_asking = |index, row: &Row| Some(index) != giver && row.is_asking.load(Relaxed);
-        let (asker, load) = self.lightest(is_asking)?;
-        (load < below && self.take_request(asker)).then_some(asker)
+    /// send it a task. One that is asleep is taken only if the awake ones have no room.
+    pub(super) fn answer(
+        &self,
+        giver: Option<usize>,
+        below: usize,
+        age: impl FnOnce() -> Duration,
+    ) -> Option<usize> {
+        let among = |kind: Asker| {
+            self.lightest(|index, row| {
+                Some(index) != giver && row.request.load(Relaxed) == kind as u64
+            })
+        };
+        let askers = self.askers.load(Relaxed);
+        let (any_awake, any_asleep) = (askers as u32 > 0, askers >= Asker::Asleep as u64);
+        let (asker, load) = (any_awake.then(|| among(Asker::Awake)).flatten())
+            .or_else(|| (any_asleep && self.is_full(age())).then(|| among(Asker::Asleep))?)?;
+        (load < below && self.withdraw(asker)).then_some(asker)
     }
 
-    /// The reactor for a task from outside: one that asks, or else each in turn.
-    pub(crate) fn place_from_outside(&self) -> usize {
-        let asker = self.has_askers().then(|| self.answer(None, usize::MAX));
-        let in_turn = || self.turn.fetch_add(1, Relaxed) % self.rows.len();
-        asker.flatten().unwrap_or_else(in_turn)
+    fn is_full(&self, age: Duration) -> bool {
+        let mut gauges = self.gauges.iter();
+        gauges.all(|gauge| gauge.is_asleep() || gauge.is_full(age))
+    }
+
+    /// The reactor for a task from outside: one that asks, or else each awake one in turn.
+    pub(crate) fn place_from_outside(&self, age: impl FnOnce() -> Duration) -> usize {
+        let asker = self
+            .has_askers()
+            .then(|| self.answer(None, usize::MAX, age));
+        asker.flatten().unwrap_or_else(|| {
+            let awake = || (0..self.rows.len()).filter(|&index| !self.gauges[index].is_asleep());
+            let turn = self.turn.fetch_add(1, Relaxed);
+            awake().nth(turn % awake().count().max(1)).unwrap_or(0)
+        })
     }
 }

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
 use super::Reactor;
+use super::board::Asker;
+use super::plan::Plan;
 use crate::clock;
 
 /// A reactor asks only after this long, so tasks too short to be worth moving rarely move.
@@ -14,26 +14,65 @@ const ASK_AFTER: Duration = Duration::from_micros(10);
 pub(super) struct Idle {
     since: Cell<Option<Instant>>,
     has_asked: Cell<bool>,
+    /// While the gauge says idle: when the present turn began.
+    last_seen: Cell<Option<Instant>>,
+    /// The scheduler's orders, as last read.
+    is_asleep: Cell<bool>,
+    latency: Cell<Option<Duration>>,
 }
 
 impl Idle {
     /// Asking, as the board has it.
     pub(super) fn new() -> Self {
+        let now = clock::now();
         Self {
-            since: Cell::new(Some(clock::now())),
+            since: Cell::new(Some(now)),
             has_asked: Cell::new(true),
+            last_seen: Cell::new(Some(now)),
+            is_asleep: Cell::new(false),
+            latency: Cell::new(None),
         }
+    }
+
+    /// The longest back-off that the scheduler allows, if it allows any.
+    #[inline]
+    pub(super) fn latency(&self) -> Option<Duration> {
+        self.latency.get()
     }
 }
 
 impl Reactor {
+    /// Counts the present turn as busy. It comes before a thread runs, which may be for long.
+    #[inline(always)]
+    pub(super) fn begin_work(&self) {
+        if let Some(began) = self.idle.last_seen.get() {
+            self.idle.last_seen.set(None);
+            self.gauge().turn(true, self.shared().age(began));
+        }
+    }
+
     #[inline(always)]
     pub(super) fn leave_idle(&self) {
         if self.idle.since.get().is_some() {
             self.idle.since.set(None);
-            if self.idle.has_asked.replace(false) {
-                self.shared().board.take_request(self.index);
-            }
+            self.begin_work();
+            self.stop_asking();
+        }
+    }
+
+    #[inline]
+    fn stop_asking(&self) {
+        if self.idle.has_asked.replace(false) {
+            self.shared().board.withdraw(self.index);
+        }
+    }
+
+    #[inline]
+    pub(super) fn read_orders(&self) {
+        let is_asleep = self.gauge().is_asleep();
+        self.idle.latency.set(self.gauge().latency());
+        if self.idle.is_asleep.replace(is_asleep) != is_asleep {
+            self.stop_asking();
         }
     }
 
@@ -44,22 +83,35 @@ impl Reactor {
         let now = clock::now();
         let since = self.idle.since.get().unwrap_or(now);
         self.idle.since.set(Some(since));
+        if self.idle.last_seen.replace(Some(now)).is_none() {
+            self.gauge().turn(false, shared.age(now));
+        }
         self.pace.note_idle(now);
 
         let idle_for = now - since;
         if idle_for >= ASK_AFTER.min(shared.settings.idle_poll) && self.backlog.len() == 0 {
             self.publish_load();
             if !self.idle.has_asked.replace(true) {
-                shared.board.ask(self.index);
+                let asker = if self.idle.is_asleep.get() {
+                    Asker::Asleep
+                } else {
+                    Asker::Awake
+                };
+                shared.board.ask(self.index, asker);
             }
         }
         let next_check = self.check_for_exhaustion(now);
         // A reactor that a shutdown has leaked must not spin for ever.
-        let always_polls = shared.settings.always_poll && !shared.life.is_stopping();
-        if always_polls || idle_for < shared.settings.idle_poll || !self.sleep(now, next_check) {
+        let always_polls = shared.settings.always_poll
+            && self.idle.latency().is_none()
+            && !shared.life.is_stopping();
+        if always_polls
+            || idle_for < shared.settings.idle_poll
+            || !self.sleep(now, idle_for, next_check)
+        {
             if shared.is_crowded {
                 std::thread::yield_now();
-            } else if self.pollers.is_empty() {
+            } else if self.pollers.is_empty() && self.groups.is_empty() {
                 // Between calls of a poller it would only add to their latency.
                 std::hint::spin_loop();
             }
@@ -67,22 +119,19 @@ impl Reactor {
     }
 
     /// Returns false if a poller keeps the reactor awake.
-    fn sleep(&self, now: Instant, next_check: Option<Instant>) -> bool {
-        let mut wake_at = [self.core.next_deadline(), next_check]
-            .into_iter()
-            .flatten()
-            .min();
-        let mut watched = SmallVec::new();
-        if !self
-            .pollers
-            .plan_rest(self, now, &mut wake_at, &mut watched)
-        {
+    fn sleep(&self, now: Instant, idle_for: Duration, next_check: Option<Instant>) -> bool {
+        let mut plan = Plan::new(now, idle_for, self.idle.latency());
+        plan.wake_by(self.core.next_deadline());
+        plan.wake_by(next_check);
+        if !self.pollers.plan_rest(self, &mut plan) || !self.groups.plan_rest(self, &mut plan) {
             return false;
         }
-        let timeout = wake_at.map(|at| at.saturating_duration_since(now));
+        let timeout = plan.wake_at.map(|at| at.saturating_duration_since(now));
         let has_work = || !self.inbound.borrow().is_empty();
-        self.core.mailbox().sleep(has_work, &watched, timeout);
-        self.pace.start_over(clock::now());
+        self.core.mailbox().sleep(has_work, &plan.watched, timeout);
+        let now = clock::now();
+        self.idle.last_seen.set(Some(now));
+        self.pace.start_over(now);
         true
     }
 }

@@ -4,15 +4,21 @@ mod backlog;
 mod balance;
 pub(crate) mod board;
 mod exhaustion;
+pub(crate) mod gauge;
+pub(crate) mod groups;
 mod idle;
 mod pace;
+pub(crate) mod plan;
 pub(crate) mod pollers;
 mod start;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::time::Duration;
 
 use backlog::Backlog;
+use gauge::Gauge;
+use groups::Groups;
 use idle::Idle;
 use pace::Pace;
 use pollers::Pollers;
@@ -40,6 +46,7 @@ pub(crate) struct Reactor {
     seats: RefCell<Seats>,
     pub(crate) blocks: Blocks,
     pub(crate) pollers: Pollers,
+    groups: Groups,
     /// Threads that have started and not finished.
     threads: Cell<usize>,
     /// The number of threads at which balancing next compares loads.
@@ -56,6 +63,11 @@ pub fn has_other_work() -> bool {
             reactor.core.has_ready(Priority::Normal) || reactor.backlog.len() > 0
         })
     })
+}
+
+/// The longest back-off that the scheduler allows the caller's reactor, if it allows any.
+pub fn wake_latency() -> Option<Duration> {
+    context::with_reactor(|reactor| reactor?.idle.latency())
 }
 
 impl Reactor {
@@ -79,6 +91,7 @@ impl Reactor {
             seats: RefCell::new(seats),
             blocks: Blocks::new(),
             pollers: Pollers::default(),
+            groups: Groups::default(),
             threads: Cell::new(0),
             level_at: Cell::new(0),
             pace: Pace::new(),
@@ -89,6 +102,11 @@ impl Reactor {
     #[inline(always)]
     pub(crate) fn shared(&self) -> &Shared {
         self.handle.shared()
+    }
+
+    #[inline(always)]
+    fn gauge(&self) -> &Gauge {
+        &self.shared().board.gauges[self.index]
     }
 
     /// Runs until the runtime has stopped.
@@ -112,12 +130,17 @@ impl Reactor {
     /// One turn, as `docs/architecture.md` lists it. Says whether there was anything to do.
     #[inline(always)]
     fn turn(&self) -> bool {
-        self.core.gather();
+        if self.core.gather() {
+            self.answer_door();
+        }
         let mut has_worked = self.receive_tasks();
         if self.core.next_deadline().is_some() {
             self.core.fire_timers(clock::now());
         }
         has_worked |= self.pollers.poll(self);
+        if !self.groups.is_empty() && !self.pollers.is_paused() {
+            has_worked |= self.groups.poll(self);
+        }
         if self.core.take_urgency() || self.backlog.has_classes() {
             has_worked |= self.start_tasks(Priority::High);
             has_worked |= self.run_threads(Priority::High);
@@ -130,6 +153,15 @@ impl Reactor {
         }
         self.pace.end_turn();
         has_worked
+    }
+
+    /// New orders and poll groups come with a nudge.
+    #[inline(never)]
+    fn answer_door(&self) {
+        self.read_orders();
+        if !self.shared().doors[self.index].groups.is_empty() {
+            self.groups.take_arrivals(self);
+        }
     }
 
     #[inline(always)]
@@ -150,6 +182,7 @@ impl Reactor {
         if !self.core.has_ready(priority) {
             return false;
         }
+        self.begin_work();
         self.core.begin_step(self.pace.credit());
         self.core
             .run_ready(priority, |parker, stack| self.retire(parker, stack));
@@ -164,7 +197,10 @@ impl Reactor {
         let stage = shared.life.stage();
         let has_changed = match stage.phase() {
             Phase::Stopped => return true,
-            Phase::Closing => self.pollers.close(),
+            Phase::Closing => {
+                let had_groups = self.groups.clear(self);
+                self.pollers.close() || had_groups
+            }
             phase => self.pollers.set_paused(phase == Phase::Pausing),
         };
         if has_changed {

@@ -1,14 +1,12 @@
 //! The pollers of one reactor.
 
 use std::cell::{Cell, RefCell};
-use std::os::fd::{AsRawFd, RawFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
 use super::Reactor;
-use crate::poller::{Activity, Poller, Rest};
+use super::plan::Plan;
+use crate::poller::{Activity, Poller};
 use crate::sys::contain;
 use crate::{Error, clock};
 
@@ -79,33 +77,16 @@ impl Pollers {
     }
 
     /// Narrows a coming sleep to what the pollers allow, or returns false if they allow none.
-    pub(super) fn plan_rest(
-        &self,
-        reactor: &Reactor,
-        now: Instant,
-        wake_at: &mut Option<Instant>,
-        watched: &mut SmallVec<[RawFd; 8]>,
-    ) -> bool {
-        let mut wake_by = |at: Option<Instant>| {
-            *wake_at = [*wake_at, at].into_iter().flatten().min();
-        };
+    pub(super) fn plan_rest(&self, reactor: &Reactor, plan: &mut Plan) -> bool {
         for entry in self.running.borrow_mut().iter_mut() {
             if !entry.is_active.get() {
                 return false;
             }
             if let Schedule::Timed { due, .. } = entry.schedule {
-                wake_by(due);
+                plan.wake_by(due);
                 continue;
             }
-            let may_sleep = contain(|| {
-                match entry.poller.rest() {
-                    Rest::Never => return false,
-                    Rest::For(longest) => wake_by(now.checked_add(longest)),
-                    Rest::UntilReadable(fd) => watched.push(fd.as_raw_fd()),
-                    Rest::UntilWoken => {}
-                }
-                true
-            });
+            let may_sleep = contain(|| plan.allow(entry.poller.rest()));
             if may_sleep.is_none() {
                 entry.fail(reactor);
             }
@@ -114,6 +95,11 @@ impl Pollers {
             }
         }
         self.added.borrow().is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_paused.get()
     }
 
     /// Says whether that is a change.
@@ -156,9 +142,21 @@ impl Registration {
 }
 
 impl Schedule {
+    pub(crate) fn every(period: Duration) -> Self {
+        let due = clock::deadline_after(period);
+        Self::Timed { period, due }
+    }
+
+    pub(crate) fn due(&self) -> Option<Instant> {
+        match self {
+            Self::EveryTurn => None,
+            Self::Timed { due, .. } => *due,
+        }
+    }
+
     /// Reads the clock into `now` at most once. Periods that have been missed are skipped.
     #[inline]
-    fn is_due(&mut self, now: &mut Option<Instant>) -> bool {
+    pub(crate) fn is_due(&mut self, now: &mut Option<Instant>) -> bool {
         let Self::Timed { period, due } = self else {
             return true;
         };

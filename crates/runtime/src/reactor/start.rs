@@ -48,6 +48,7 @@ impl Reactor {
                 && let Some(task) = self.next_task(position, priority)
             {
                 has_started = true;
+                self.begin_work();
                 self.claims.first_served.set(position + 1);
                 self.core.spend_credit();
                 self.start(task, position, priority);

@@ -18,7 +18,7 @@ const LEAST_STACK: usize = 16 << 10;
 const MOST_POOL_BYTES: usize = 1 << 46;
 
 /// Lanes grow as the square of this.
-const MOST_REACTORS: usize = 1024;
+pub(crate) const MOST_REACTORS: usize = 1024;
 
 pub(crate) type Reporter = dyn Fn(&Error) + Send + Sync;
 
@@ -77,6 +77,7 @@ impl RuntimeBuilder {
     }
 
     /// Keeps idle reactors from ever sleeping, for the lowest latency at the cost of their cores.
+    /// A [scheduler](crate::scheduler) that lets cores rest overrides this.
     pub fn always_poll(mut self, always: bool) -> Self {
         self.always_poll = always;
         self

@@ -111,6 +111,7 @@ fn reactor_main(
         mailbox: Arc::new(mailbox),
         tasks,
         token: CancelToken::new(),
+        groups: Default::default(),
     };
     drop(offer.send(Ok((door, producers))));
     let Ok((handle, outbound, spare)) = outfit.recv() else {

@@ -11,6 +11,7 @@ mod shutdown;
 
 use std::time::Duration;
 
+pub(crate) use builder::MOST_REACTORS;
 pub use builder::RuntimeBuilder;
 pub use handle::Handle;
 pub use launch::ReactorBody;

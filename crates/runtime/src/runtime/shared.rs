@@ -4,17 +4,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
 
 use super::RuntimeBuilder;
 use super::helpers::Helpers;
 use super::life::Life;
 use crate::park::Mailbox;
+use crate::poller::record::Register;
 use crate::pool::permits::Permits;
 use crate::reactor::board::Board;
+use crate::reactor::groups::Group;
+use crate::scheduler::Office;
 use crate::sys::contain;
 use crate::task::Task;
 use crate::task_queue::Remote;
-use crate::{CancelToken, Error};
+use crate::{CancelToken, Error, clock};
 
 /// The ways in to one reactor, apart from its lanes.
 pub(crate) struct Door {
@@ -22,6 +28,14 @@ pub(crate) struct Door {
     pub(crate) tasks: Remote<Task>,
     /// The token of this reactor's threads that were given none.
     pub(crate) token: CancelToken,
+    pub(crate) groups: SegQueue<Group>,
+}
+
+impl Door {
+    pub(crate) fn admit_group(&self, group: Group) {
+        self.groups.push(group);
+        self.mailbox.nudge();
+    }
 }
 
 pub(crate) struct Shared {
@@ -39,6 +53,9 @@ pub(crate) struct Shared {
     pub(crate) reserved: AtomicUsize,
     pub(crate) life: Life,
     pub(crate) helpers: Helpers,
+    pub(crate) groups: Register,
+    pub(crate) office: Office,
+    started: Instant,
     /// The reactors' OS threads, until a shutdown joins them.
     pub(super) os_threads: Mutex<Vec<JoinHandle<()>>>,
 }
@@ -61,11 +78,20 @@ impl Shared {
             reserved: AtomicUsize::new(0),
             life: Life::new(reactors),
             helpers: Helpers::default(),
+            groups: Register::default(),
+            office: Office::default(),
+            started: clock::now(),
             os_threads: Mutex::default(),
             settings,
             cores,
             allowed_cpus,
         }
+    }
+
+    /// The time since the runtime's start.
+    #[inline]
+    pub(crate) fn age(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.started)
     }
 
     /// Releases a permit into `reactor`'s shard, or to a reactor that waits for it.

@@ -61,6 +61,7 @@ impl Shared {
             // A thread that gets its token after this sees the phase, and cancels it itself.
             let tokens = threads_of(self.id).filter_map(|thread| thread.details.token);
             tokens.for_each(|token| token.cancel());
+            self.office.close();
             self.nudge_all();
         }
         is_first
@@ -77,9 +78,13 @@ impl Shared {
             let unstarted = (self.life.unfinished() as usize).saturating_sub(threads.len());
             return Err(Error::ShutdownTimedOut { threads, unstarted });
         }
+        let director = self
+            .office
+            .await_end(&wait.until(clock::deadline_after(TIME_TO_EXIT)));
         let os_threads = self.os_threads.lock();
         let reactors = std::mem::take(&mut *os_threads.unwrap_or_else(PoisonError::into_inner));
-        for os_thread in reactors.into_iter().chain(self.helpers.take_os_threads()) {
+        let others = self.helpers.take_os_threads().into_iter().chain(director);
+        for os_thread in reactors.into_iter().chain(others) {
             // A thread-local's destructor can bring one of them here.
             if os_thread.thread().id() != std::thread::current().id() {
                 drop(os_thread.join());

@@ -78,13 +78,16 @@ impl Core {
         }
     }
 
-    /// Makes ready the threads that yielded in the last turn, and those woken from elsewhere.
+    /// Makes ready the threads that yielded in the last turn, and those woken from elsewhere. Says
+    /// whether there was a wake or a nudge.
     #[inline(always)]
-    pub(crate) fn gather(&self) {
-        if self.mailbox.has_mail() {
+    pub(crate) fn gather(&self) -> bool {
+        let has_mail = self.mailbox.has_mail();
+        if has_mail {
             self.read_mail();
         }
         self.ready.readmit_yielded();
+        has_mail
     }
 
     #[inline(never)]

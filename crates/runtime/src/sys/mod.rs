@@ -45,3 +45,10 @@ fn timespec(duration: Duration) -> libc::timespec {
         tv_nsec: duration.subsec_nanos() as _,
     }
 }
+
+/// Has `handler` called when the process exits through `main` or `exit`.
+#[allow(unsafe_code)]
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function that takes nothing.
+    unsafe { libc::atexit(handler) };
+}

@@ -110,7 +110,8 @@ impl Builder {
 impl Shared {
     /// Queues a task from outside, which has been counted.
     fn send(&self, task: Task, to: Option<usize>) {
-        let door = &self.doors[to.unwrap_or_else(|| self.board.place_from_outside())];
+        let age = || self.age(crate::clock::now());
+        let door = &self.doors[to.unwrap_or_else(|| self.board.place_from_outside(age))];
         door.tasks.push(task);
         door.mailbox.nudge_if_asleep();
     }

@@ -14,7 +14,8 @@ use rmi_runtime::{Builder, CancelToken};
 
 use super::module::Export;
 use super::queue::Queue;
-use crate::host::{Thread, here};
+use crate::guest::Thread;
+use crate::host::here;
 use crate::sys;
 
 type Io = *mut sys::spdk_bdev_io;

@@ -133,7 +133,7 @@ impl Poller for Polled {
         Activity::Busy
     }
 
-    /// The host's poller keeps the reactor awake while a request is in flight.
+    /// The reactor's own SPDK thread keeps the reactor awake while a request is in flight.
     fn rest(&mut self) -> Rest<'_> {
         Rest::UntilWoken
     }

@@ -1,44 +1,30 @@
 //! The methods that `spdk_tgt` has from the library whose reactors we replace.
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Method, MethodResult, register};
-use crate::{Error, sys};
+use super::methods::{Invalid, is_closed};
+use super::{
+    Method, MethodResult, Schedulers, log_levels, reactors, register, scheduling, threads,
+};
+use crate::{Error, framework};
 
-/// These are about SPDK's own reactors and schedulers.
+/// These are about SPDK's own reactors.
 const UNAVAILABLE: &[&str] = &[
-    "framework_get_reactors",
-    "framework_get_scheduler",
-    "framework_get_governor",
     "framework_monitor_context_switch",
     "framework_enable_cpumask_locks",
     "framework_disable_cpumask_locks",
-    "thread_set_cpumask",
-    "thread_get_stats",
-    "thread_get_pollers",
-    "thread_get_io_channels",
 ];
 
 /// `rpc.py load_config` needs to know these, and skips them as being for the start.
-const SKIPPED: &[&str] = &[
-    "framework_start_init",
-    "framework_set_scheduler",
-    "scheduler_set_options",
-    "fsdev_set_opts",
-];
+const SKIPPED: &[&str] = &["scheduler_set_options", "fsdev_set_opts"];
 
 #[derive(Deserialize)]
 struct Kill {
     sig_name: String,
-}
-
-#[derive(Deserialize)]
-struct Flag {
-    flag: String,
 }
 
 fn kill(Kill { sig_name }: Kill) -> MethodResult<()> {
@@ -52,53 +38,51 @@ fn kill(Kill { sig_name }: Kill) -> MethodResult<()> {
     let is_meant = |(name, number): &(&str, i32)| {
         sig_name == format!("SIG{name}") || sig_name == number.to_string()
     };
-    let (_, number) = signals
-        .into_iter()
-        .find(is_meant)
-        .ok_or("sig_name is SIGINT, SIGTERM, SIGQUIT, SIGHUP or SIGKILL")?;
-    // SAFETY: the calls take no pointers.
-    unsafe { libc::kill(libc::getpid(), number) };
+    let (_, number) = signals.into_iter().find(is_meant).ok_or_else(|| {
+        Invalid(format!(
+            "sig_name is `{sig_name}`, but must be SIGINT, SIGTERM, SIGQUIT, SIGHUP or SIGKILL"
+        ))
+    })?;
+    signal_this_process(number);
     Ok(())
 }
 
-fn set_log_flag(Flag { flag }: Flag, is_on: bool) -> MethodResult<()> {
-    let name = CString::new(&*flag)?;
-    let change = if is_on {
-        sys::spdk_log_set_flag
-    } else {
-        sys::spdk_log_clear_flag
-    };
-    // SAFETY: SPDK only reads the name.
-    match crate::dispatch::on_app_thread(|| unsafe { change(name.as_ptr()) })? {
-        0 => Ok(()),
-        _ => Err(format!("there is no log flag `{flag}`").into()),
-    }
+pub(crate) fn signal_this_process(signal: i32) {
+    // SAFETY: the calls take no pointers.
+    unsafe { libc::kill(libc::getpid(), signal) };
 }
 
-pub(crate) fn register_built_in() -> Result<(), Error> {
+fn start_init((): ()) -> MethodResult<()> {
+    Ok(framework::start_deferred().ok_or("the start has begun already")??)
+}
+
+fn wait_init((): ()) -> MethodResult<()> {
+    while !is_closed() {
+        match framework::HAS_STARTED.read_timeout(Duration::from_millis(50)) {
+            Some(true) => return Ok(()),
+            Some(false) => return Err("SPDK's subsystems did not start".into()),
+            None => {}
+        }
+    }
+    Err("SPDK is shutting down".into())
+}
+
+pub(crate) fn register_built_in(schedulers: Schedulers) -> Result<(), Error> {
     let refuse =
         |_: Value| -> MethodResult<()> { Err("rmi's reactors do not have this method".into()) };
-    let mut methods = Vec::from_iter(
-        UNAVAILABLE
-            .iter()
-            .map(|&name| Method::new(name.to_owned(), refuse)),
-    );
-    for &name in SKIPPED
+    let mut methods = vec![
+        Method::new("framework_start_init", start_init).at_the_start(),
+        Method::new("framework_wait_init", wait_init).at_any_time(),
+        Method::new("spdk_kill_instance", kill),
+        reactors::method(),
+    ];
+    methods.extend(UNAVAILABLE.iter().map(|&name| Method::new(name, refuse)));
+    let unknown = SKIPPED
         .iter()
-        .filter(|name| super::is_for_the_start(name).is_none())
-    {
-        let mut method = Method::new(name.to_owned(), refuse);
-        method.state = sys::SPDK_RPC_STARTUP;
-        methods.push(method);
-    }
-    methods.extend([
-        // The socket opens only after the start.
-        Method::new("framework_wait_init".to_owned(), |()| Ok(())),
-        Method::new("spdk_kill_instance".to_owned(), kill),
-        Method::new("log_set_flag".to_owned(), |flag| set_log_flag(flag, true)),
-        Method::new("log_clear_flag".to_owned(), |flag| {
-            set_log_flag(flag, false)
-        }),
-    ]);
+        .filter(|name| super::is_for_the_start(name).is_none());
+    methods.extend(unknown.map(|&name| Method::new(name, refuse).at_the_start()));
+    methods.extend(log_levels::methods());
+    methods.extend(scheduling::methods(schedulers));
+    methods.extend(threads::methods());
     register(methods)
 }

@@ -29,13 +29,13 @@ type Handler = dyn Fn(&[u8]) -> Result<String, (i32, String)> + Send + Sync;
 pub(crate) struct Method {
     name: String,
     /// When SPDK allows it.
-    pub(super) state: u32,
+    state: u32,
     handler: Arc<Handler>,
 }
 
 impl Method {
     pub(crate) fn new<P: DeserializeOwned, R: Serialize>(
-        name: String,
+        name: impl Into<String>,
         handler: impl Fn(P) -> MethodResult<R> + Send + Sync + 'static,
     ) -> Self {
         let handler = move |json: &[u8]| {
@@ -55,15 +55,34 @@ impl Method {
             })
         };
         Self {
-            name,
+            name: name.into(),
             state: sys::SPDK_RPC_RUNTIME,
             handler: Arc::new(handler),
         }
     }
+
+    /// Allows it only before the subsystems start.
+    pub(super) fn at_the_start(mut self) -> Self {
+        self.state = sys::SPDK_RPC_STARTUP;
+        self
+    }
+
+    pub(super) fn at_any_time(mut self) -> Self {
+        self.state = sys::SPDK_RPC_STARTUP | sys::SPDK_RPC_RUNTIME;
+        self
+    }
 }
+
+/// A fault in the parameters that their types do not show.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Invalid(pub(super) String);
 
 /// SPDK's methods answer with a negated `errno`, where there is one.
 fn code_of(error: &(dyn std::error::Error + 'static)) -> i32 {
+    if error.is::<Invalid>() {
+        return INVALID_PARAMS;
+    }
     match error.downcast_ref().map(block::Error::kind) {
         Some(ErrorKind::Offline) => -libc::ENODEV,
         Some(ErrorKind::InvalidInput | ErrorKind::OutOfRange) => -libc::EINVAL,
@@ -206,6 +225,11 @@ fn start(index: usize, request: Request, params: Vec<u8>) {
             .cancel_token(&CancelToken::new())
             .spawn(run),
     );
+}
+
+/// Whether a shutdown waits for the methods that are running.
+pub(super) fn is_closed() -> bool {
+    IS_CLOSED.load(SeqCst)
 }
 
 /// Refuses further calls of our methods. Parks.

@@ -2,14 +2,21 @@
 
 mod built_in;
 mod client;
+mod log_levels;
 mod methods;
+mod reactors;
+mod scheduling;
 mod sockets;
+mod threads;
 
-pub(crate) use built_in::register_built_in;
+pub(crate) use built_in::{register_built_in, signal_this_process};
 pub use client::call;
 pub(crate) use client::no_such_method;
 pub(crate) use methods::{Method, is_for_the_start, register};
-pub(crate) use sockets::{close_sockets, open_private_socket, open_public_socket};
+pub(crate) use scheduling::{Schedulers, add_scheduler_subsystem, set_wake_latency};
+pub(crate) use sockets::{
+    close_sockets, open_private_socket, open_public_socket, with_public_socket_paused,
+};
 
 /// What an RPC method returns. `?` takes any error, and `Err("text".into())` makes one.
 pub type MethodResult<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{fs, io};
@@ -27,6 +27,7 @@ const PRIVATE_PERIOD: Duration = Duration::from_micros(100);
 
 static PRIVATE_FOLDER: Mutex<Option<TempDir>> = Mutex::new(None);
 static VISITS: AtomicUsize = AtomicUsize::new(0);
+static IS_PAUSED: AtomicBool = AtomicBool::new(false);
 
 struct Server(NonNull<sys::spdk_rpc_server>);
 
@@ -55,7 +56,9 @@ std::thread_local! {
 
 fn poll_every(period: Duration, server: usize) {
     let poll = move || {
-        SERVERS.with_borrow(|servers| servers.get(server).into_iter().for_each(Server::poll));
+        if server == 0 || !IS_PAUSED.load(SeqCst) {
+            SERVERS.with_borrow(|servers| servers.get(server).into_iter().for_each(Server::poll));
+        }
         match server == 0 && VISITS.load(SeqCst) == 0 {
             true => Activity::Done,
             false => Activity::Idle,
@@ -126,6 +129,14 @@ pub(crate) fn open_private_socket() -> Result<(), Error> {
 pub(crate) fn open_public_socket(path: &Path) -> Result<(), Error> {
     listen(path)?;
     on_app_thread(|| poll_every(PUBLIC_PERIOD, 1))
+}
+
+/// SPDK's methods are not written to run while its subsystems start.
+pub(crate) fn with_public_socket_paused<R>(f: impl FnOnce() -> R) -> R {
+    IS_PAUSED.store(true, SeqCst);
+    let result = f();
+    IS_PAUSED.store(false, SeqCst);
+    result
 }
 
 /// Takes no more calls from outside, and parks until our own methods have returned.

@@ -3,6 +3,9 @@
 //! A poller runs in scheduler context, on the reactor's own stack. It must not park, and panics
 //! if it tries. It may spawn tasks, use any `try_` form, unlock, notify and write i-structures.
 //!
+//! [`every_turn`] and [`every`] add one to the caller's reactor, where it stays. Those of a
+//! [`PollGroup`] move between reactors.
+//!
 //! ```
 //! # use rmi_runtime as rmi;
 //! use rmi::poller::{self, Activity};
@@ -21,13 +24,18 @@
 //! # Ok::<(), rmi::Error>(())
 //! ```
 
+mod group;
+pub(crate) mod record;
+
 use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use group::{PollGroup, PollGroupBuilder};
+
+use crate::context;
 use crate::reactor::pollers::{Registration, Schedule};
-use crate::{clock, context};
 
 /// What one call of a poller did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +55,9 @@ pub enum Activity {
 pub enum Rest<'a> {
     /// Not at all.
     Never,
+    /// For as long as the [scheduler](crate::scheduler) allows: under `dynamic`, a back-off up to
+    /// its wake latency, and under `static` not at all.
+    Briefly,
     /// For at most this long.
     For(Duration),
     /// Until this descriptor is readable.
@@ -60,10 +71,10 @@ pub trait Poller: 'static {
     /// Does a bounded amount of work, without parking. A poller that panics is dropped.
     fn poll(&mut self) -> Activity;
 
-    /// Asked of an [`every_turn`] poller just before its reactor would sleep. It must not spawn
-    /// or wake anything. By default the reactor stays awake.
+    /// Asked of an [`every_turn`] poller just before its reactor would sleep, or would begin to
+    /// skip its idle group. It must not spawn or wake anything. The default is [`Rest::Briefly`].
     fn rest(&mut self) -> Rest<'_> {
-        Rest::Never
+        Rest::Briefly
     }
 }
 
@@ -89,9 +100,7 @@ pub fn every_turn(name: impl Into<String>, poller: impl Poller) -> PollerHandle 
 /// If the caller is not on a reactor.
 #[track_caller]
 pub fn every(period: Duration, name: impl Into<String>, poller: impl Poller) -> PollerHandle {
-    let due = clock::deadline_after(period);
-    let schedule = Schedule::Timed { period, due };
-    register(name.into(), Box::new(poller), schedule)
+    register(name.into(), Box::new(poller), Schedule::every(period))
 }
 
 #[track_caller]

@@ -1,0 +1,125 @@
+//! The director's OS thread. It starts at the first request, and ends when a shutdown begins.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use super::director::Director;
+use crate::park::{Latch, Wait, assert_may_park};
+use crate::sys::{affinity, contain};
+use crate::{Error, Handle, clock};
+
+type Request = Box<dyn FnOnce(&mut Director) + Send>;
+
+pub(crate) struct Office {
+    state: Mutex<State>,
+    ended: Latch,
+}
+
+#[derive(Default)]
+struct State {
+    requests: Option<Sender<Request>>,
+    os_thread: Option<JoinHandle<()>>,
+    is_closed: bool,
+}
+
+/// Wakes the asker when it is dropped, answered or not.
+struct Reply<T>(Arc<Latch<Option<T>>>);
+
+impl<T> Drop for Reply<T> {
+    fn drop(&mut self) {
+        self.0.set();
+    }
+}
+
+impl Default for Office {
+    fn default() -> Self {
+        Self {
+            state: Mutex::default(),
+            ended: Latch::new(()),
+        }
+    }
+}
+
+impl Office {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `request` between periods, and parks until it has returned.
+    #[track_caller]
+    pub(super) fn ask<T: Send + 'static>(
+        runtime: &Handle,
+        request: impl FnOnce(&mut Director) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let wait = Wait::new(&"the scheduler");
+        assert_may_park(&wait);
+        let requests = runtime.shared().office.open(runtime)?;
+        let answer = Arc::new(Latch::new(None));
+        let reply = Reply(Arc::clone(&answer));
+        drop(requests.send(Box::new(move |director| {
+            let value = request(director);
+            *reply.0.lock() = Some(value);
+            drop(reply);
+        })));
+        drop(requests);
+        answer.wait(&wait);
+        answer.lock().take().ok_or(Error::ShutDown)
+    }
+
+    #[track_caller]
+    fn open(&self, runtime: &Handle) -> Result<Sender<Request>, Error> {
+        let mut state = self.state();
+        let director = state.os_thread.as_ref().map(|it| it.thread().id());
+        assert!(
+            director != Some(thread::current().id()),
+            "a scheduler, a governor or a report of theirs called the scheduling methods of its own \
+             runtime, which would wait for itself"
+        );
+        if state.requests.is_none() && !state.is_closed {
+            let ((requests, inbox), served) = (mpsc::channel(), runtime.clone());
+            let builder = thread::Builder::new().name("rmi-scheduler".to_owned());
+            let os_thread = builder.spawn(move || serve(&served, inbox));
+            let os_thread = os_thread.map_err(|error| Error::os("start the scheduler", error))?;
+            // Invariant 9.
+            drop(affinity::pin_other(
+                &os_thread,
+                &runtime.shared().allowed_cpus,
+            ));
+            (state.requests, state.os_thread) = (Some(requests), Some(os_thread));
+        }
+        state.requests.clone().ok_or(Error::ShutDown)
+    }
+
+    pub(crate) fn close(&self) {
+        let mut state = self.state();
+        (state.requests, state.is_closed) = (None, true);
+    }
+
+    /// Parks until a closed office's governor has been stopped. Returns the OS thread to join.
+    pub(crate) fn await_end(&self, wait: &Wait) -> Option<JoinHandle<()>> {
+        let has_started = self.state().os_thread.is_some();
+        (has_started && self.ended.wait(wait)).then(|| self.state().os_thread.take())?
+    }
+}
+
+fn serve(runtime: &Handle, inbox: Receiver<Request>) {
+    let mut director = Director::new(runtime.clone());
+    loop {
+        let request = match director.due {
+            Some(due) => inbox.recv_timeout(due.saturating_duration_since(clock::now())),
+            None => inbox.recv().map_err(RecvTimeoutError::from),
+        };
+        // The user's destructors run in both.
+        match request {
+            Ok(request) => drop(contain(|| request(&mut director))),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+        if director.due.is_some_and(|due| due <= clock::now()) {
+            contain(|| director.end_period());
+        }
+    }
+    contain(move || drop(director.dismiss_governor()));
+    runtime.shared().office.ended.set();
+}
