@@ -1,6 +1,7 @@
 # The SPDK suite. scripts/test reads this in, where pkg-config finds SPDK.
 
 command -v iscsi-inq >/dev/null || install_package libiscsi-bin
+command -v script >/dev/null || install_package bsdutils
 # SPDK's rpc.py, as its makers package it.
 python=$(realpath -m "$target/spdk-python")
 if [ ! -x "$python/bin/spdk-rpc" ]; then
@@ -18,7 +19,8 @@ starts_in_the_guest() {
   [[ $(scripts/guest --time 180 "$target/debug/examples/blobstore") = *"hello, blob"* ]] &&
     spdk_starts_in_the_guest=true
 }
-only_if needs_tools "SPDK's spdk_nvme_perf and spdk_dd" command -v spdk_nvme_perf spdk_dd
+only_if needs_tools "SPDK's spdk_nvme_perf, spdk_dd, spdk_tgt and spdk_top" \
+  hash spdk_nvme_perf spdk_dd spdk_tgt spdk_top
 only_if needs_guest "QEMU, and an SPDK that starts in it (--target-arch=haswell)" starts_in_the_guest
 
 step "example blobstore" "$target/debug/examples/blobstore"

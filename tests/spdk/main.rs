@@ -9,7 +9,11 @@ mod rdma;
 mod registered;
 mod rig;
 mod rpc;
+mod scheduling;
 mod shutdown;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]
 mod support;
+#[allow(dead_code, reason = "each suite uses a part")]
+#[path = "../scheduler/sysfs.rs"]
+mod sysfs;

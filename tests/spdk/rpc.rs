@@ -29,9 +29,8 @@ fn start_with(calls: Value) -> Result<spdk::Spdk, Error> {
         .suffix("-target.json")
         .tempfile()
         .unwrap();
-    let scheduler =
-        json!({ "subsystem": "scheduler", "config": [{ "method": "framework_set_scheduler" }] });
-    let config = json!({ "subsystems": [scheduler, { "subsystem": "bdev", "config": calls }] });
+    let vhost = json!({ "subsystem": "vhost_blk", "config": [{ "method": "vhost_create_blk_controller" }] });
+    let config = json!({ "subsystems": [vhost, { "subsystem": "bdev", "config": calls }] });
     std::fs::write(&file, config.to_string()).unwrap();
     with_methods(spdk_builder())
         .config_file(file.path())
@@ -65,7 +64,7 @@ fn a_method_is_a_blocking_function_over_serde_types() {
                 ["its module (`bdev_nope`)", "-32601"],
             ),
             (
-                "framework_get_reactors",
+                "framework_monitor_context_switch",
                 Value::Null,
                 ["do not have", "-32603"],
             ),
@@ -95,7 +94,7 @@ fn a_file_has_early_methods_spdks_and_ours() {
         );
         spdk.unwrap().shutdown(LONG).unwrap();
     });
-    assert_mentions(log, &["skipping `framework_set_scheduler`"]);
+    assert_mentions(log, &["skipping `vhost_create_blk_controller`"]);
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::served::*;
-use crate::{NQN, free_port, nvme_tcp_config, on_one_core};
+use crate::{NQN, cpus, free_port, nvme_tcp_config, on_one_core};
 
-fn malloc() -> Value {
+pub fn malloc() -> Value {
     json!({ "method": "bdev_malloc_create", "params": { "name": "disk", "num_blocks": 1024, "block_size": 4096 } })
 }
 
@@ -67,6 +67,7 @@ fn bad_arguments_and_files_are_named_and_left_alone() {
         ),
         ("--config missing.json", 1, "missing.json: No such file"),
         ("--cores 8000", 2, "allowed CPUs"),
+        ("--scheduler eager", 2, "static, dynamic"),
         ("-s lots", 2, "64MiB"),
         ("-u --no-huge --rpc-socket bad.json", 1, "not a socket"),
     ] {
@@ -91,4 +92,20 @@ fn an_ordinary_user_gets_no_huge_mode_and_is_told() {
     let mut target = place.serve(script);
     target.stop();
     assert_mentions(&target.log(), &["starting in no-huge mode, since"]);
+}
+
+#[test]
+fn bench_power_measures_a_target_under_both_schedulers() {
+    let place = Place::new();
+    let cores = format!("--cores {}", cpus()[0]);
+    let report = place.run(&format!(
+        "\"$RMI\" bench power {cores} -q 2,4 --rounds 1 -t 0.1 --period 10 --json"
+    ));
+    let report = serde_json::from_str::<Value>(&report).unwrap();
+    let deepest = &report["targets"][0]["depths"][1];
+    assert_eq!(
+        (&deepest["depth"], &report["ramp"]["groups"]),
+        (&json!(4), &json!(1))
+    );
+    assert!(deepest["iops"]["dynamic"].as_f64().unwrap() > 0.0);
 }

@@ -5,6 +5,7 @@ mod outside;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../serve/served.rs"]
 mod served;
+mod tools;
 
 use std::net::TcpListener;
 

@@ -15,7 +15,7 @@ use rmi::scheduler::Dynamic;
 use serde::Serialize;
 
 use super::{Options, Spread};
-use crate::{Failure, failed};
+use crate::Failure;
 
 const JOB: Duration = Duration::from_micros(10);
 const SAMPLES_PER_PERIOD: u32 = 10;
@@ -24,8 +24,9 @@ const FULL: f64 = 0.9;
 #[derive(Serialize)]
 pub(super) struct Report {
     groups: usize,
-    /// To the start of the first tenth of a period with 90% of the cores' time in jobs.
-    periods_to_full_throughput: Spread,
+    /// To the start of the first tenth of a period with 90% of the cores' time in jobs. `None`
+    /// if some round never had that.
+    periods_to_full_throughput: Option<Spread>,
 }
 
 /// `None` if that takes more than 20 periods.
@@ -46,7 +47,7 @@ fn periods_to_full(jobs: &[Arc<CachePadded<AtomicU64>>], period: Duration) -> Op
     })
 }
 
-fn round(cores: &[usize], period: Duration, phase: f64) -> Result<f64, Failure> {
+fn round(cores: &[usize], period: Duration, phase: f64) -> Result<Option<f64>, Failure> {
     let runtime = rmi::Runtime::builder()
         .cores(cores.iter().copied())
         .build()?;
@@ -82,9 +83,7 @@ fn round(cores: &[usize], period: Duration, phase: f64) -> Result<f64, Failure> 
     }
     thread::sleep(period.mul_f64(1.0 + phase));
     is_loaded.store(true, Relaxed);
-    periods_to_full(&jobs, period).ok_or_else(|| {
-        failed("the poll groups never had 90% of their cores; is something else running on them?")
-    })
+    Ok(periods_to_full(&jobs, period))
 }
 
 /// The rounds begin at evenly spaced points of a period.
@@ -94,16 +93,22 @@ pub(super) fn measure(cores: &[usize], options: &Options) -> Result<Report, Fail
     let figures = phases.map(|phase| round(cores, options.period(), phase));
     Ok(Report {
         groups: cores.len(),
-        periods_to_full_throughput: Spread::of(figures.collect::<Result<Vec<_>, _>>()?),
+        periods_to_full_throughput: figures
+            .collect::<Result<Option<Vec<_>>, _>>()?
+            .map(Spread::of),
     })
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (groups, periods) = (self.groups, &self.periods_to_full_throughput);
         write!(
             f,
-            "{groups} poll group(s), from idle to full throughput: {periods} periods"
-        )
+            "{} poll group(s), from idle to full throughput: ",
+            self.groups
+        )?;
+        match &self.periods_to_full_throughput {
+            Some(periods) => write!(f, "{periods} periods"),
+            None => write!(f, "not in 20 periods; is something else using the CPUs?"),
+        }
     }
 }
