@@ -4,7 +4,7 @@
 //! a *thread* when a reactor gives it a pooled stack. A thread that waits *parks*, and its reactor
 //! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
 //! [`net`] and [`fs`] have sockets and files that park. A [`block::BlockDevice`] is a disk, which
-//! [`nbd`] serves. [`rdma`] joins nodes.
+//! [`nbd`] serves. [`rdma`] joins nodes. A [`scheduler`] lets idle cores sleep.
 //!
 //! ```
 //! use rmi::sync::{IVar, queue};
@@ -89,6 +89,10 @@ struct Nbd;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rdma.md")]
 struct Rdma;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/scheduling.md")]
+struct Scheduling;
 
 #[cfg(all(doctest, feature = "spdk"))]
 #[doc = include_str!("../docs/spdk.md")]

@@ -168,9 +168,11 @@ impl SpdkBuilder {
             Some(on_failure) => framework::defer(rest, on_failure),
             None => framework::start(&rest)?,
         }
-        rpc_socket
-            .as_deref()
-            .map_or(Ok(()), rpc::open_public_socket)?;
+        if let Some(socket) = &rpc_socket {
+            // SPDK's tools expect the threads' times to have been counted all along.
+            spdk.handle().metrics()?;
+            rpc::open_public_socket(socket)?;
+        }
         Ok(spdk)
     }
 }

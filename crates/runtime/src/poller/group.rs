@@ -246,7 +246,7 @@ impl<P: Poller + Send> Members for Parts<P> {
     }
 
     #[inline]
-    fn poll(&mut self, now: Instant) -> Activity {
+    fn poll(&mut self, mut now: Option<Instant>) -> Activity {
         let main = self.main.poll();
         if main == Activity::Done {
             return main;
@@ -258,7 +258,7 @@ impl<P: Poller + Send> Members for Parts<P> {
         };
         self.others.retain_mut(|poller| stays(poller.poll()));
         self.timed.retain_mut(|(schedule, poll)| {
-            !schedule.is_due(&mut Some(now)) || stays(poll(&mut self.main))
+            !schedule.is_due(&mut now) || stays(poll(&mut self.main))
         });
         if has_worked {
             Activity::Busy

@@ -25,6 +25,8 @@ pub(crate) struct Gauge {
     busy_since: AtomicU64,
     /// The part of the busy time that poll groups have had.
     pub(crate) group_nanos: AtomicU64,
+    /// Whether poll groups are timed, which costs a reading of the clock for each poll.
+    is_watched: AtomicBool,
     is_asleep: AtomicBool,
     /// 0 if the scheduler allows no back-off.
     latency_nanos: AtomicU64,
@@ -61,6 +63,15 @@ impl Gauge {
         let nanos = latency.map_or(0, |it| it.as_nanos().try_into().unwrap_or(u64::MAX));
         (self.is_asleep.swap(is_asleep, Relaxed) != is_asleep)
             | (self.latency_nanos.swap(nanos, Relaxed) != nanos)
+    }
+
+    pub(crate) fn watch(&self) {
+        self.is_watched.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_watched(&self) -> bool {
+        self.is_watched.load(Relaxed)
     }
 
     pub(crate) fn is_asleep(&self) -> bool {

@@ -21,7 +21,7 @@ const SKIP_AFTER: Duration = Duration::from_millis(1);
 pub(crate) trait Members: Send {
     /// Runs the next message, if it is there yet. The error is its panic.
     fn deliver(&mut self) -> Option<Result<(), ()>>;
-    fn poll(&mut self, now: Instant) -> Activity;
+    fn poll(&mut self, now: Option<Instant>) -> Activity;
     /// Returns false if a poller allows no sleep.
     fn plan_rest(&mut self, plan: &mut Plan) -> bool;
 }
@@ -68,7 +68,7 @@ impl Group {
     }
 
     #[inline]
-    fn visit(&mut self, reactor: &Reactor, now: Instant) -> Visit {
+    fn visit(&mut self, reactor: &Reactor, now: Option<Instant>) -> Visit {
         let (has_mail, is_closed) = self.record.mail();
         if has_mail {
             self.read_mail(reactor);
@@ -77,7 +77,12 @@ impl Group {
             return if has_mail { Visit::Busy } else { Visit::Ended };
         }
         let is_woken = self.record.take_wake();
-        if !has_mail && !is_woken && self.skip_until.is_some_and(|until| now < until) {
+        if !has_mail
+            && !is_woken
+            && now
+                .zip(self.skip_until)
+                .is_some_and(|(now, until)| now < until)
+        {
             return Visit::Skipped;
         }
         match contain(|| self.members.poll(now)) {
@@ -103,12 +108,16 @@ impl Group {
     }
 
     #[inline]
-    fn note_poll(&mut self, reactor: &Reactor, is_busy: bool, took: Duration, now: Instant) {
+    fn count_poll(&self, is_busy: bool) {
+        add(&self.record.counts.polls, 1);
+        add(&self.record.counts.busy_polls, is_busy.into());
+    }
+
+    #[inline]
+    fn time_poll(&mut self, reactor: &Reactor, is_busy: bool, took: Duration, now: Instant) {
         let (counts, nanos) = (&self.record.counts, took.as_nanos() as u64);
-        add(&counts.polls, 1);
         self.skip_until = None;
         if is_busy {
-            add(&counts.busy_polls, 1);
             add(&counts.busy_nanos, nanos);
             add(&reactor.gauge().group_nanos, nanos);
             self.idle_since = None;
@@ -188,13 +197,16 @@ impl Groups {
     #[inline(never)]
     pub(super) fn poll(&self, reactor: &Reactor) -> bool {
         let mut here = self.here.borrow_mut();
-        let (mut now, mut has_worked, mut has_skipped) = (clock::now(), false, false);
-        let mut position = 0;
+        let mut now = reactor.gauge().is_watched().then(clock::now);
+        let (mut position, mut has_worked, mut has_skipped) = (0, false, false);
         while let Some(group) = here.get_mut(position) {
             let visit = group.visit(reactor, now);
             if let Visit::Idle | Visit::Busy = visit {
-                let began = std::mem::replace(&mut now, clock::now());
-                group.note_poll(reactor, visit == Visit::Busy, now - began, now);
+                group.count_poll(visit == Visit::Busy);
+                if let Some(now) = &mut now {
+                    let began = std::mem::replace(now, clock::now());
+                    group.time_poll(reactor, visit == Visit::Busy, *now - began, *now);
+                }
             }
             has_skipped |= visit == Visit::Skipped;
             has_worked |= matches!(visit, Visit::Busy | Visit::Ended);

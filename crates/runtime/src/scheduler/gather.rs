@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::{GroupMetrics, Metrics, Times, topology};
 use crate::clock;
 use crate::poller::record::Record;
+use crate::reactor::gauge::Gauge;
 use crate::runtime::Shared;
 
 pub(super) struct Gatherer {
@@ -24,6 +25,7 @@ fn time(nanos: &AtomicU64) -> Duration {
 
 impl Gatherer {
     pub(super) fn new(shared: &Shared) -> Self {
+        shared.board.gauges.iter().for_each(Gauge::watch);
         let cores = topology::describe(Path::new(topology::CPUS), &shared.cores);
         Self {
             group_times: vec![Duration::ZERO; cores.len()],

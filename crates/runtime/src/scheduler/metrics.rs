@@ -103,7 +103,7 @@ pub struct GroupMetrics {
     pub reactors: Arc<[usize]>,
     /// In the last period.
     pub last: Times,
-    /// Since its start.
+    /// Since its start, or since the runtime's first scheduling call if that was later.
     pub total: Times,
     /// How often it has been polled.
     pub polls: u64,
