@@ -1,7 +1,6 @@
 # The SPDK suite. scripts/test reads this in, where pkg-config finds SPDK.
 
 command -v iscsi-inq >/dev/null || install_package libiscsi-bin
-command -v script >/dev/null || install_package bsdutils
 # SPDK's rpc.py, as its makers package it.
 python=$(realpath -m "$target/spdk-python")
 if [ ! -x "$python/bin/spdk-rpc" ]; then

@@ -54,6 +54,15 @@ pub use {
 #[doc(inline)]
 pub use rmi_spdk as spdk;
 
+/// Thread dumps and live figures. [`Handle::dump`] and [`Handle::stats`] take them, and the watchdog's
+/// settings are on [`RuntimeBuilder`].
+pub mod debug {
+    pub use rmi_io::{ControlSocket, dump_on_sigquit};
+    pub use rmi_runtime::debug::{
+        Dump, Frame, GroupStats, IoStats, ReactorStats, Stats, ThreadInfo, ThreadState, printable,
+    };
+}
+
 /// I/O buffers, and what sockets and files have in common.
 pub mod io {
     pub use rmi_io::{Bufs, BufsMut, IoBuf, is_cancellation};

@@ -55,11 +55,12 @@ pub fn run<T: Send>(reactors: usize, test: impl FnOnce() -> T + Send) -> T {
     run_with(builder(reactors), test)
 }
 
-/// Sends the runtime's reports to a queue.
+/// Sends the runtime's reports to a queue. Stalls have tests of their own, and a panic's backtrace
+/// can be one.
 pub fn reporting(builder: RuntimeBuilder) -> (RuntimeBuilder, Receiver<String>) {
     let (sender, reports) = queue::unbounded();
     let report = move |error: &rmi::Error| drop(sender.try_send(error.to_string()));
-    (builder.on_report(report), reports)
+    (builder.stall_limit(None).on_report(report), reports)
 }
 
 /// Lets the other threads of this reactor run until they park.

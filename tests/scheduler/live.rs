@@ -206,21 +206,29 @@ fn a_faulty_scheduler_is_reported_and_replaced() {
         let (runtime, group) = (Handle::current(), sleeper());
         group.set_reactors([0]).unwrap();
         let (id, own) = (group.id(), runtime.clone());
-        plan(|_, _| panic!("planted"));
-        plan(move |_, _| drop(own.metrics()));
-        plan(|_, decisions| _ = decisions.sleep(2));
-        plan(move |_, decisions| _ = decisions.move_group(id, 1));
-        for cause in [
-            "panicked",
-            "panicked",
-            "no reactor 2",
-            "`sleeper` to reactor 1, outside its mask",
-        ] {
-            assert_mentions(
-                reports.try_recv().unwrap(),
-                &["`planned` has been replaced", cause],
-            );
-        }
+        runtime.set_scheduler(Dynamic::new()).unwrap();
+        let refusal = |f: Box<dyn Fn(&mut Decisions) + Send>| {
+            runtime
+                .set_scheduler(Planned(move |_: &Metrics, it: &mut Decisions| f(it)))
+                .unwrap_err()
+        };
+        assert_mentions(
+            refusal(Box::new(move |_| drop(own.metrics()))),
+            &["panicked"],
+        );
+        assert_mentions(refusal(Box::new(|it| _ = it.sleep(2))), &["no reactor 2"]);
+        assert_mentions(
+            refusal(Box::new(move |it| _ = it.move_group(id, 1))),
+            &["`sleeper` to reactor 1, outside its mask"],
+        );
+        assert_eq!(runtime.scheduler_status().unwrap().scheduler, "dynamic");
+        let mut is_first = true;
+        plan(move |_, _| assert!(std::mem::take(&mut is_first), "planted"));
+        runtime.set_scheduler_period(SHORT).unwrap();
+        assert_mentions(
+            reports.recv().unwrap(),
+            &["`planned` has been dropped", "panicked"],
+        );
         assert_mentions(
             runtime
                 .set_scheduler(Dynamic::new().load_limit(200))

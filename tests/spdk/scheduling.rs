@@ -139,6 +139,31 @@ fn threads_move_in_interrupt_mode_too() {
 }
 
 #[test]
+fn in_interrupt_mode_reactors_sleep_beside_modules_that_only_poll() {
+    run_with_spdk(
+        |builder| builder.interrupt_mode(true),
+        || {
+            malloc("disk", 1);
+            export_over_tcp("disk");
+            let slept = || {
+                Handle::current()
+                    .stats()
+                    .reactors
+                    .iter()
+                    .map(|it| it.sleep_seconds)
+                    .fold(f64::MAX, f64::min)
+            };
+            let before = slept();
+            // Long enough for each thread to try its interrupts again.
+            while slept() < before + 1.5 {
+                rmi::sleep(SHORT * 10);
+            }
+            assert_eq!(read(&spdk::Bdev::open("disk").unwrap(), 0).unwrap(), 0);
+        },
+    );
+}
+
+#[test]
 fn dynamic_gathers_spdks_threads_and_ours_but_not_a_reactors_own() {
     run_with_spdk(
         |builder| builder.cpufreq(false),
@@ -209,6 +234,14 @@ fn bad_parameters_are_named_and_change_nothing() {
             (
                 json!({ "name": "dynamic", "lod_limit": 10 }),
                 "unknown field `lod_limit`",
+            ),
+            (
+                json!({ "name": "dynamic", "core_busy": 300 }),
+                "core_busy: invalid value",
+            ),
+            (
+                json!({ "name": "dynamic", "core_limit": 10 }),
+                "at most core_limit",
             ),
             (json!({ "name": "dynamic", "period": 5 }), "at least 1000"),
             (

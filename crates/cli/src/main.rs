@@ -1,6 +1,8 @@
 //! The `rmi` command.
 
 mod bench;
+mod doctor;
+mod inspect;
 mod serve;
 #[cfg_attr(not(feature = "spdk"), path = "no_spdk.rs")]
 mod spdk;
@@ -23,6 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   rmi serve --memory 64M --nbd unix:/tmp/disk.sock
   rmi target --config target.json
+  rmi top
   rmi bench prime
   rmi bench rtt --cores 0-1 --json";
 
@@ -59,6 +62,12 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List a running process's threads, with their backtraces
+    Dump(inspect::DumpOptions),
+    /// Watch a running process's reactors, poll groups and I/O
+    Top(inspect::top::Options),
+    /// Check this host's settings, and print the fix for each finding
+    Doctor(doctor::Options),
     /// Run a benchmark
     #[command(subcommand, after_help = BENCH_EXAMPLES)]
     Bench(bench::Benchmark),
@@ -119,6 +128,9 @@ fn main() -> ExitCode {
             Err(failure) => Err(failure),
         },
         Command::Identify { address, json } => spdk::identify(address.as_deref(), json),
+        Command::Dump(options) => inspect::dump(&options),
+        Command::Top(options) => inspect::top::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Bench(benchmark) => benchmark.run(),
     };
     match outcome {

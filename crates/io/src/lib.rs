@@ -12,6 +12,7 @@
 //! Comments cite the invariants by their numbers in `docs/architecture.md`.
 
 mod buf;
+mod control;
 mod driver;
 pub mod fs;
 pub mod net;
@@ -20,6 +21,7 @@ mod readiness;
 pub mod signal;
 
 pub use buf::{Bufs, BufsMut, IoBuf};
+pub use control::{ControlSocket, dump_on_sigquit, open_diagnostics};
 pub use patience::is_cancellation;
 
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.

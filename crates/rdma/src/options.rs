@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, spend};
+use rmi_runtime::raw::{Flow, IoKind, Wait, assert_may_park, count_io, deadline_after, spend};
 
 use crate::engine::{Engine, Target};
 use crate::inbox::Source;
@@ -73,6 +73,7 @@ impl<'a> Options<'a> {
     #[track_caller]
     pub fn send<'b>(self, tag: u16, message: impl Into<Bufs<'b>>) -> Result<()> {
         let (wait, message) = (self.wait(&"rdma send"), message.into());
+        count_io(IoKind::Rdma, Flow::Write, message.len());
         self.with_engine(&wait, |engine| {
             engine.send(self.target(tag), message, &wait)
         })
@@ -114,6 +115,7 @@ impl<'a> Options<'a> {
     #[track_caller]
     fn try_start_call(self, tag: u16, request: Bufs<'_>) -> Result<Call> {
         let wait = self.wait(&"rdma call");
+        count_io(IoKind::Rdma, Flow::Write, request.len());
         self.with_engine(&wait, |engine| {
             engine.start_call(self.target(tag), self.shard, request, &wait)
         })
@@ -128,6 +130,7 @@ impl<'a> Options<'a> {
         into: impl Into<BufsMut<'b>>,
     ) -> Result<()> {
         let (wait, into) = (self.wait(&"rdma read"), into.into());
+        count_io(IoKind::Rdma, Flow::Read, into.len());
         self.with_engine(&wait, |engine| {
             engine.read(self.peer, from, offset, into, &wait)
         })
@@ -137,6 +140,7 @@ impl<'a> Options<'a> {
     #[track_caller]
     pub fn write<'b>(self, to: &RemoteBuf, offset: usize, from: impl Into<Bufs<'b>>) -> Result<()> {
         let (wait, from) = (self.wait(&"rdma write"), from.into());
+        count_io(IoKind::Rdma, Flow::Write, from.len());
         self.with_engine(&wait, |engine| {
             engine.write(self.peer, to, offset, from, &wait)
         })

@@ -1,6 +1,9 @@
 //! The only source of time and randomness (invariant 12).
 
 use std::cell::Cell;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// The current time.
@@ -27,4 +30,26 @@ pub fn random_below(bound: usize) -> usize {
     state ^= state << 17;
     STATE.set(state);
     ((u128::from(state) * bound as u128) >> 64) as usize
+}
+
+/// Milliseconds since the first tick of any watchdog, from 1. It is 0 until then.
+static COARSE: AtomicU64 = AtomicU64::new(0);
+
+fn coarse_now() -> u64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed().as_millis() as u64 + 1
+}
+
+/// The time of the latest tick, for what cannot afford to read the clock.
+#[inline(always)]
+pub(crate) fn coarse() -> u64 {
+    COARSE.load(Relaxed)
+}
+
+pub(crate) fn advance_coarse() {
+    COARSE.store(coarse_now(), Relaxed);
+}
+
+pub(crate) fn since_coarse(then: u64) -> Duration {
+    Duration::from_millis(coarse_now().saturating_sub(then))
 }

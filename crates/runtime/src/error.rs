@@ -1,6 +1,9 @@
 //! Errors. Each says what was tried, what was found and what to do.
 
+use std::time::Duration;
 use std::{fmt, io};
+
+use crate::debug::Frame;
 
 /// What can go wrong in the runtime.
 ///
@@ -101,6 +104,34 @@ pub enum Error {
     #[non_exhaustive]
     PollerPanicked { poller: String, reactor: usize },
 
+    /// A thread or a poller has held its reactor past the
+    /// [limit](crate::RuntimeBuilder::stall_limit). The runtime
+    /// [reports](crate::RuntimeBuilder::on_report) this, once a minute for the same code.
+    #[error(
+        "stall: {culprit} has held reactor {reactor} for over {limit:?}, {}{}",
+        if *.is_blocked {
+            "blocked in the kernel; move a system call to spawn_blocking, and replace a std lock that \
+             is held across a park with rmi::sync's"
+        } else {
+            "computing; have it call yield_now, or move the work to spawn_blocking"
+        },
+        .backtrace.iter().map(|frame| format!("\n    {frame}")).collect::<String>()
+    )]
+    #[non_exhaustive]
+    Stalled {
+        reactor: usize,
+        culprit: String,
+        limit: Duration,
+        is_blocked: bool,
+        backtrace: Vec<Frame>,
+    },
+
+    /// Threads wait for each other's locks or ends, and always will. The runtime
+    /// [reports](crate::RuntimeBuilder::on_report) this.
+    #[error("deadlock: {} thread(s) wait in a cycle{}", .cycle.len(), thread_list(.cycle))]
+    #[non_exhaustive]
+    Deadlock { cycle: Vec<ThreadReport> },
+
     /// A poll group has ended, or there never was one with this id.
     #[error("poll group {id} has ended, or does not exist")]
     #[non_exhaustive]
@@ -118,9 +149,9 @@ pub enum Error {
         allowed: Vec<usize>,
     },
 
-    /// A scheduler panicked, or decided on something impossible. The runtime
-    /// [reports](crate::RuntimeBuilder::on_report) this.
-    #[error("scheduler `{scheduler}` has been replaced by `static`, since {cause}")]
+    /// A scheduler panicked, or named a reactor that it cannot. A call returns this; or `static` has
+    /// taken over, and the runtime [reports](crate::RuntimeBuilder::on_report) it.
+    #[error("scheduler `{scheduler}` has been dropped, since {cause}")]
     #[non_exhaustive]
     SchedulerFailed { scheduler: String, cause: String },
 
@@ -135,7 +166,7 @@ pub enum Error {
     Cancelled,
 
     /// The runtime takes no more work from outside.
-    #[error("the runtime is shutting down, and takes no new tasks from outside")]
+    #[error("the runtime is shutting down, and takes no new work from outside")]
     ShutDown,
 
     /// Threads or tasks were left when the deadline of a shutdown passed.
@@ -209,7 +240,7 @@ impl fmt::Display for ThreadReport {
 }
 
 /// Writes ascending CPU numbers as `taskset` does: `0-3,8`.
-fn cpu_list(cpus: &[usize]) -> String {
+pub fn cpu_list(cpus: &[usize]) -> String {
     let runs = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),

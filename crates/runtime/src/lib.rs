@@ -10,6 +10,7 @@
 //! | `task`, `task_queue` | closures that have not started, and the lanes that carry them |
 //! | `pool` | stacks, and the permits that limit threads |
 //! | `reactor` | the loop |
+//! | `debug` | dumps, the watchdog, live figures |
 //! | `scheduler` | where poll groups run, which cores sleep, and how fast they are |
 //! | `runtime`, `thread`, `poller` | the public API |
 //!
@@ -21,6 +22,7 @@ compile_error!("rmi runs on Linux only");
 mod cancel;
 mod clock;
 mod context;
+pub mod debug;
 mod error;
 mod model;
 mod park;
@@ -52,12 +54,15 @@ pub use thread::{
 pub mod raw {
     pub use crate::cancel::{is_cancelled, watched_token};
     pub use crate::clock::{deadline_after, now, random_below};
+    pub use crate::debug::{Flow, IoKind, count_io};
+    pub use crate::error::cpu_list;
     pub use crate::park::{
-        Enrolment, Guard, Latch, LocalEvent, Monitor, Wait, assert_may_park, in_scheduler_context,
-        is_os_thread, may_park, spend, wait_any,
+        Awaiting, Enrolment, Guard, Latch, LocalEvent, Mode, Monitor, Wait, assert_may_park,
+        in_scheduler_context, is_os_thread, may_park, note_locked, note_unlocking, spend, wait_any,
     };
     pub use crate::reactor::{has_other_work, wake_latency};
-    pub use crate::runtime::ReactorBody;
+    pub use crate::runtime::{ReactorBody, spawn_unpinned};
+    pub use crate::scheduler::control::set_group_reactors;
     pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;
     pub use crate::sys::prefetch::prefetch;

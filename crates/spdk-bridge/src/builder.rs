@@ -67,8 +67,8 @@ impl SpdkBuilder {
         self
     }
 
-    /// Starts SPDK in its interrupt mode, where an idle reactor sleeps until there is work. Modules
-    /// that only poll then keep their reactor busy, and NVMe bdevs take only PCIe controllers.
+    /// Starts SPDK in its interrupt mode, where an idle reactor sleeps until there is work. Threads
+    /// with a module that only polls are still polled, and NVMe bdevs take only PCIe controllers.
     pub fn interrupt_mode(mut self, interrupt_mode: bool) -> Self {
         self.has_interrupts = interrupt_mode;
         self

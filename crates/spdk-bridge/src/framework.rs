@@ -130,7 +130,11 @@ pub(crate) fn start_deferred() -> Option<Result<(), Error>> {
 
 /// Starts the subsystems, and applies the rest of the configuration.
 pub(crate) fn start(rest: &Config) -> Result<(), Error> {
+    let runtime = &crate::host::host()?.runtime;
+    // SPDK fills its pools without a pause, and nothing is served yet.
+    runtime.excuse_stalls(true);
     let outcome = start_subsystems().and_then(|()| apply(rest, &rest.calls));
+    runtime.excuse_stalls(false);
     let _ = HAS_STARTED.write(outcome.is_ok());
     outcome
 }

@@ -15,13 +15,14 @@ use rmi_sync::oneshot::{Reader, oneshot};
 
 use crate::host::{Host, IN_FLIGHT, close_here, here};
 use crate::internal::text_of;
+use crate::interrupts::Mode;
 use crate::sys;
 
 /// SPDK's messages wake nobody, so without a scheduler's back-off a reactor naps only for this long.
 const NAP: Duration = Duration::from_micros(200);
 
-/// For a reactor's own thread that has no pollers. No request passes through it, and our own
-/// messages wake it.
+/// For a reactor's own thread that has no pollers. Reads and writes do not pass through it, and
+/// our own messages wake it.
 const LONG_NAP: Duration = Duration::from_millis(10);
 
 /// An `spdk_thread` that has not been destroyed.
@@ -48,6 +49,8 @@ pub(crate) struct Guest {
     thread: Thread,
     note: Arc<Note>,
     host: &'static Host,
+    /// `None` unless SPDK is in interrupt mode.
+    mode: Option<Mode>,
     is_bound: bool,
     is_destroyed: bool,
 }
@@ -67,6 +70,19 @@ impl Thread {
     pub(crate) fn is_here(self) -> bool {
         let group = self.note().group.get();
         here().is_some() && group.and_then(PollGroup::reactor) == here()
+    }
+
+    /// What to [wake](Note::wake) after giving the thread work, if a scheduler may be leaving it
+    /// alone. It outlasts the thread.
+    #[inline]
+    pub(crate) fn to_wake(self) -> Option<Arc<Note>> {
+        wake_latency()?;
+        // SAFETY: the pointer is from `Arc::as_ptr`, and the guest has a reference.
+        unsafe {
+            let note = *sys::spdk_thread_get_ctx(self.as_ptr()).cast::<*const Note>();
+            Arc::increment_strong_count(note);
+            Some(Arc::from_raw(note))
+        }
     }
 
     pub(crate) fn note_new_mask(self) {
@@ -120,6 +136,7 @@ impl Thread {
             thread: self,
             note: Arc::clone(&note),
             host,
+            mode: host.has_interrupts.then_some(Mode::FIRST),
             is_bound: false,
             is_destroyed: false,
         };
@@ -234,7 +251,12 @@ impl Poller for Guest {
             return self.destroy();
         }
         self.check_mask();
-        if has_worked {
+        // SAFETY: the thread has not exited.
+        let is_switching = self
+            .mode
+            .as_mut()
+            .is_some_and(|it| unsafe { it.follow(self.thread, has_worked) });
+        if has_worked || is_switching {
             Activity::Busy
         } else {
             Activity::Idle
@@ -249,7 +271,7 @@ impl Poller for Guest {
         // SAFETY: as in `poll`. In interrupt mode, the descriptor lives as long as the thread.
         unsafe {
             match wake_latency() {
-                _ if self.host.has_interrupts => {
+                _ if matches!(self.mode, Some(Mode::Interrupted { .. })) => {
                     let fd = sys::spdk_thread_get_interrupt_fd(thread);
                     Rest::UntilReadable(BorrowedFd::borrow_raw(fd))
                 }

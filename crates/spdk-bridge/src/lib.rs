@@ -54,6 +54,8 @@ mod host;
 #[cfg(feature = "spdk")]
 mod internal;
 #[cfg(feature = "spdk")]
+mod interrupts;
+#[cfg(feature = "spdk")]
 mod log;
 #[cfg(feature = "spdk")]
 pub mod nvme;

@@ -120,10 +120,12 @@ impl Spdk {
 }
 
 fn stop_spdk(waits_for: impl Fn(&'static str)) -> Result<(), Error> {
+    // First, since a shutdown that fails leaves the runtime running; and again, since a method that
+    // was running may have started one.
+    waits_for("the governor to stop");
+    drop(host()?.runtime.remove_governor());
     waits_for("RPC methods to return");
     rpc::close_sockets()?;
-    // Now, since a shutdown that fails leaves the runtime running.
-    waits_for("the governor to stop");
     drop(host()?.runtime.remove_governor());
     waits_for("SPDK's targets and bdevs to finish their requests");
     framework::stop()?;

@@ -65,7 +65,7 @@ impl<R: Rules> Gate<R> {
     }
 
     #[cold]
-    fn queue(&self, request: usize, at: At, wait: &Wait) -> bool {
+    pub(crate) fn queue(&self, request: usize, at: At, wait: &Wait) -> bool {
         if wait.is_over() {
             return false;
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
 use rmi_runtime::raw::model::AtomicU8;
-use rmi_runtime::raw::{Monitor, Wait, now, spend};
+use rmi_runtime::raw::{Awaiting, Mode, Monitor, Wait, note_locked, note_unlocking, now, spend};
 
 // | `state` | Meaning |
 // | --- | --- |
@@ -69,6 +69,20 @@ impl RawMutex {
     }
 
     #[inline]
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    #[track_caller]
+    fn noted(&self, is_taken: bool) -> bool {
+        if is_taken {
+            note_locked(self.address(), Mode::Exclusive);
+        }
+        is_taken
+    }
+
+    #[inline]
     pub(crate) fn try_acquire(&self) -> bool {
         let take = |state| (state & LOCKED == 0).then_some(state | LOCKED);
         self.state.fetch_update(Acquire, Relaxed, take).is_ok()
@@ -78,7 +92,8 @@ impl RawMutex {
     #[track_caller]
     pub(crate) fn acquire(&self, deadline: Option<Instant>) -> bool {
         spend(1);
-        self.try_acquire() || self.acquire_slow(&Wait::new(&"Mutex::lock").until(deadline))
+        let wait = Wait::new(&"Mutex::lock").until(deadline);
+        self.noted(self.try_acquire() || self.acquire_slow(&wait))
     }
 
     #[cold]
@@ -93,6 +108,7 @@ impl RawMutex {
                 return true;
             }
             let now = now();
+            let _awaiting = Awaiting::new(self.address(), Mode::Exclusive, wait);
             let line = self.line.lock();
             let queue = |state| (state & LOCKED != 0).then_some(state | QUEUED);
             if self.state.fetch_update(Relaxed, Relaxed, queue).is_err() {
@@ -115,6 +131,7 @@ impl RawMutex {
     /// The caller holds the lock.
     #[inline]
     pub(crate) fn release(&self, is_fair: bool) {
+        note_unlocking(self.address());
         let released = self.state.compare_exchange(LOCKED, 0, Release, Relaxed);
         if released.is_err() {
             self.release_slow(is_fair);
@@ -158,8 +175,9 @@ mod traits {
         }
 
         #[inline]
+        #[track_caller]
         fn try_lock(&self) -> Option<GuardNoSend> {
-            self.try_acquire().then(GuardNoSend::new)
+            self.noted(self.try_acquire()).then(GuardNoSend::new)
         }
 
         #[inline]

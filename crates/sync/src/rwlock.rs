@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Instant;
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::Wait;
+use rmi_runtime::raw::{Awaiting, Mode, Wait, note_locked, note_unlocking, spend};
 
 use crate::gate::{At, Gate, Rules};
 
@@ -73,6 +73,15 @@ const fn place_of(request: usize) -> At {
     }
 }
 
+const fn mode_of(request: usize) -> Mode {
+    match request {
+        READ => Mode::Shared,
+        UPGRADABLE => Mode::Upgradable,
+        UPGRADE => Mode::Upgrade,
+        _ => Mode::Exclusive,
+    }
+}
+
 impl RawRwLock {
     const_fn! {
         pub(crate) fn new() -> Self {
@@ -88,12 +97,44 @@ impl RawRwLock {
             _ => &"RwLock::write",
         };
         let wait = Wait::new(reason).until(deadline);
-        self.0.enter(request, place_of(request), wait)
+        spend(1);
+        self.noted(
+            request,
+            self.0.try_enter(request, place_of(request)) || self.queue(request, &wait),
+        )
+    }
+
+    #[cold]
+    fn queue(&self, request: usize, wait: &Wait) -> bool {
+        let _awaiting = Awaiting::new(self.address(), mode_of(request), wait);
+        self.0.queue(request, place_of(request), wait)
+    }
+
+    #[inline]
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    #[track_caller]
+    fn noted(&self, request: usize, is_taken: bool) -> bool {
+        match request {
+            _ if !is_taken => {}
+            UPGRADE => {
+                note_unlocking(self.address());
+                note_locked(self.address(), Mode::Exclusive);
+            }
+            _ => note_locked(self.address(), mode_of(request)),
+        }
+        is_taken
     }
 
     /// Gives up `held`, and keeps the weaker `kept`, which may be 0.
     #[inline]
+    #[track_caller]
     pub(crate) fn release(&self, held: usize, kept: usize) {
+        note_unlocking(self.address());
+        self.noted(kept, kept != 0);
         self.0.leave(kept.wrapping_sub(held));
     }
 }
@@ -122,9 +163,10 @@ mod traits {
         }
 
         #[inline]
+        #[track_caller]
         fn try_take(&self, request: usize) -> Option<Guard> {
             let is_taken = self.0.try_enter(request, place_of(request));
-            is_taken.then(Guard::new)
+            self.noted(request, is_taken).then(Guard::new)
         }
 
         #[track_caller]

@@ -43,6 +43,11 @@ impl Place {
         self.sockets.path().join("socket")
     }
 
+    /// The folder of the control sockets.
+    pub fn control(&self) -> PathBuf {
+        self.sockets.path().join("control")
+    }
+
     /// `$SERVE` in `script` starts the server, and `$NBD` has it listen on this place's socket.
     fn shell(&self, script: &str) -> Command {
         let mut command = Command::new("sh");
@@ -50,7 +55,8 @@ impl Place {
         command
             .args(["-ec", &script])
             .current_dir(self.folder.path())
-            .env("RMI", RMI);
+            .env("RMI", RMI)
+            .env("RMI_CONTROL_DIR", self.control());
         command.env("NBD", format!("--nbd=unix:{}", self.socket().display()));
         command
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, fs};
 
+use rmi_runtime::raw::{Flow, IoKind, count_io};
 use rmi_sync::Mutex;
 use rustix::fs::FallocateFlags;
 use smallvec::SmallVec;
@@ -153,7 +154,8 @@ impl File {
     ) -> io::Result<usize> {
         let count = slices.len().min(MOST_SLICES);
         let deadline = self.shared.timeouts.deadline(Direction::Read);
-        Operation::Read(&mut slices[..count], offset).run(self.as_fd(), deadline)
+        let read = Operation::Read(&mut slices[..count], offset).run(self.as_fd(), deadline);
+        read.inspect(|&bytes| count_io(IoKind::File, Flow::Read, bytes))
     }
 
     #[inline]
@@ -165,7 +167,8 @@ impl File {
     ) -> io::Result<usize> {
         let count = slices.len().min(MOST_SLICES);
         let deadline = self.shared.timeouts.deadline(Direction::Write);
-        Operation::Write(&slices[..count], offset).run(self.as_fd(), deadline)
+        let written = Operation::Write(&slices[..count], offset).run(self.as_fd(), deadline);
+        written.inspect(|&bytes| count_io(IoKind::File, Flow::Write, bytes))
     }
 
     /// Parks until the data and the metadata are on the disk.

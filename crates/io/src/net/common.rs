@@ -3,10 +3,21 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
 
+use rmi_runtime::raw::{Flow, IoKind, count_io};
 use rustix::net::{AddressFamily, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType};
 
 /// The kernel lowers this to `net.core.somaxconn`.
 pub(super) const BACKLOG: i32 = 4096;
+
+#[inline]
+pub(super) fn count_read(bytes: &usize) {
+    count_io(IoKind::Socket, Flow::Read, *bytes);
+}
+
+#[inline]
+pub(super) fn count_written(bytes: &usize) {
+    count_io(IoKind::Socket, Flow::Write, *bytes);
+}
 
 pub(super) fn new_stream(family: AddressFamily) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -164,6 +175,7 @@ macro_rules! stream_methods {
                     return Ok(0);
                 }
                 self.0.read(&concat!(stringify!($ours), "::read"), |mut io| io.read(buf))
+                    .inspect($crate::net::common::count_read)
             }
 
             #[track_caller]
@@ -173,6 +185,7 @@ macro_rules! stream_methods {
             ) -> std::io::Result<usize> {
                 let reason = &concat!(stringify!($ours), "::read");
                 self.0.read(reason, |mut io| io.read_vectored(bufs))
+                    .inspect($crate::net::common::count_read)
             }
         }
 
@@ -182,12 +195,14 @@ macro_rules! stream_methods {
                 self.0.write(&concat!(stringify!($ours), "::write"), |io| {
                     Ok(rustix::net::send(io, buf, rustix::net::SendFlags::NOSIGNAL)?)
                 })
+                    .inspect($crate::net::common::count_written)
             }
 
             #[track_caller]
             fn write_vectored(&mut self, bufs: &[std::io::IoSlice<'_>]) -> std::io::Result<usize> {
                 let reason = &concat!(stringify!($ours), "::write");
                 self.0.write(reason, |io| $crate::net::common::send_vectored(io, bufs))
+                    .inspect($crate::net::common::count_written)
             }
 
             fn flush(&mut self) -> std::io::Result<()> {

@@ -177,7 +177,7 @@ impl Member {
         } else if state.lost.is_cancelled() {
             state.lost = CancelToken::new();
         }
-        if !state.is_up && lanes == self.node.profile.terms(&state.profile).lanes.into() {
+        if !state.is_up && lanes == usize::from(self.node.profile.terms(&state.profile).lanes) {
             tracing::info!("the peer {} is up", state.label());
             state.is_up = true;
             self.node.roster.announce(Event::Up(Peer::new(self)));

@@ -13,9 +13,12 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 use std::{io, iter, ptr};
+
+use crossbeam_utils::CachePadded;
 
 use super::Parker;
 use crate::model::{AtomicPtr, fence};
@@ -29,6 +32,8 @@ const NUDGED: *mut Parker = ptr::without_provenance_mut(2);
 pub(crate) struct Mailbox {
     word: AtomicPtr<Parker>,
     bell: Arc<Bell>,
+    /// Counts the reactor's turns and switches, for the watchdog.
+    beats: CachePadded<AtomicU64>,
 }
 
 fn chain(word: *mut Parker) -> Option<&'static Parker> {
@@ -41,7 +46,22 @@ impl Mailbox {
         Ok(Self {
             word: AtomicPtr::new(EMPTY),
             bell: Arc::new(Bell::new()?),
+            beats: CachePadded::default(),
         })
+    }
+
+    /// For the reactor only.
+    #[inline(always)]
+    pub(crate) fn beat(&self) {
+        self.beats.store(self.beats.load(Relaxed) + 1, Relaxed);
+    }
+
+    pub(crate) fn beats(&self) -> u64 {
+        self.beats.load(Relaxed)
+    }
+
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.word.load(Relaxed) == ASLEEP
     }
 
     /// Hands a claimed parker to its reactor.

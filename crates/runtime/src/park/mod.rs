@@ -13,6 +13,8 @@
 //! allocates (invariant 3).
 
 mod any;
+mod claims;
+mod debugger;
 mod label;
 mod latch;
 mod line;
@@ -27,6 +29,8 @@ use std::panic::Location;
 use std::time::Instant;
 
 pub use any::{Enrolment, wait_any};
+pub(crate) use claims::OS_THREAD_WAITS;
+pub use claims::{Awaiting, Mode, note_locked, note_unlocking};
 pub(crate) use label::{Details, Summary, threads_of};
 pub use latch::Latch;
 pub use local::LocalEvent;

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::mem::offset_of;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{self as std_atomic};
@@ -50,12 +51,18 @@ pub(crate) struct Parker {
     older: StaticRef<Parker>,
 }
 
-static NEWEST: std_atomic::AtomicPtr<Parker> = std_atomic::AtomicPtr::new(ptr::null_mut());
+pub(super) static NEWEST: std_atomic::AtomicPtr<Parker> =
+    std_atomic::AtomicPtr::new(ptr::null_mut());
 static UNUSED: SegQueue<&'static Parker> = SegQueue::new();
 
 impl Parker {
+    /// For the debugger.
+    pub(super) const OFFSETS: [usize; 2] = [offset_of!(Self, state), offset_of!(Self, older)];
+
     pub(crate) fn obtain() -> &'static Self {
         UNUSED.pop().unwrap_or_else(|| {
+            // Keeps the linker from dropping it.
+            std::hint::black_box(&super::debugger::RMI_PARKER_LAYOUT);
             let parker: &'static Self = Box::leak(Box::new(Self {
                 state: AtomicU8::new(IDLE),
                 signal: AtomicU32::new(PENDING),

@@ -200,7 +200,7 @@ impl<P> PollGroup<P> {
     /// than `static` may move it on.
     ///
     /// # Errors
-    /// If `reactor` is not in the group's mask.
+    /// If `reactor` is not in the group's mask, or the group has ended.
     pub fn move_to(&self, reactor: usize) -> Result<(), Error> {
         self.record.rehome(self.runtime.shared(), reactor)
     }

@@ -107,7 +107,7 @@ pub fn every(period: Duration, name: impl Into<String>, poller: impl Poller) -> 
 fn register(name: String, poller: Box<dyn Poller>, schedule: Schedule) -> PollerHandle {
     let is_active = Rc::new(Cell::new(true));
     let registration = Registration {
-        name,
+        name: name.into(),
         poller,
         schedule,
         is_active: Rc::clone(&is_active),

@@ -125,6 +125,9 @@ impl Record {
 
     pub(crate) fn rehome(&self, shared: &Shared, reactor: usize) -> Result<(), Error> {
         shared.check_reactor(reactor)?;
+        if self.mail().1 {
+            return Err(Error::NoSuchGroup { id: self.id });
+        }
         let mut terms = self.terms();
         if !terms.reactors.contains(&reactor) {
             let (group, allowed) = (self.name.to_string(), terms.reactors.to_vec());

@@ -21,13 +21,27 @@ const GUARD_BYTES: usize = 16 << 10;
 const STAGGER_LINES: usize = 16;
 
 /// The usable addresses of a stack. The guard is directly below.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Bounds {
     low: usize,
     high: usize,
 }
 
+impl From<std::ops::Range<usize>> for Bounds {
+    fn from(addresses: std::ops::Range<usize>) -> Self {
+        Self {
+            low: addresses.start,
+            high: addresses.end,
+        }
+    }
+}
+
 impl Bounds {
+    #[inline]
+    pub(crate) fn low(self) -> usize {
+        self.low
+    }
+
     pub(crate) fn is_guard(self, address: usize) -> bool {
         (self.low.saturating_sub(guard_bytes())..self.low).contains(&address)
     }

@@ -14,6 +14,7 @@
 
 use super::Reactor;
 use super::backlog::Queue;
+use crate::poller::record::add;
 use crate::sched::Running;
 use crate::task::Task;
 use crate::{Class, Priority, clock};
@@ -34,7 +35,9 @@ impl Reactor {
 
     #[inline(always)]
     pub(super) fn publish_load(&self) {
-        self.shared().board.publish(self.index, self.load());
+        self.shared()
+            .board
+            .publish(self.index, self.load(), self.threads.get());
     }
 
     /// Queues a new task on reactor `to`, or where it is best placed. Never parks.
@@ -42,7 +45,11 @@ impl Reactor {
     pub(crate) fn submit(&self, task: Task, to: Option<usize>) {
         self.shared().life.count_submitted(self.index);
         let is_first_child = Running::thread().is_some_and(Running::note_spawn);
-        match to.or_else(|| self.place(is_first_child)) {
+        let place = || {
+            self.place(is_first_child)
+                .inspect(|_| add(&self.gauge().tasks_moved, 1))
+        };
+        match to.or_else(place) {
             Some(to) if to != self.index => {
                 self.push_to(to, task);
                 self.shared().doors[to].mailbox.nudge_if_asleep();
@@ -118,6 +125,7 @@ impl Reactor {
     fn give(&self, queue: &mut Queue, count: usize, to: usize) {
         let count = count.min(queue.movable());
         if count > 0 {
+            add(&self.gauge().tasks_moved, count as u64);
             queue.give_away(count, |task| self.push_to(to, task));
             self.shared().doors[to].mailbox.nudge_if_asleep();
         }
@@ -126,6 +134,8 @@ impl Reactor {
     #[inline]
     fn push_to(&self, to: usize, task: Task) {
         let lane = &mut self.outbound.borrow_mut()[to];
-        lane.as_mut().expect("another reactor").push(task);
+        if !lane.as_mut().expect("another reactor").push(task) {
+            add(&self.gauge().lane_overflows, 1);
+        }
     }
 }

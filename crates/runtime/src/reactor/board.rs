@@ -20,6 +20,7 @@ pub(super) enum Asker {
 struct Row {
     /// Threads and waiting tasks.
     load: AtomicUsize,
+    threads: AtomicUsize,
     /// An [`Asker`], or 0.
     request: AtomicU64,
 }
@@ -38,6 +39,7 @@ impl Board {
     pub(crate) fn new(reactors: usize) -> Self {
         let row = |_| Row {
             load: AtomicUsize::new(0),
+            threads: AtomicUsize::new(0),
             request: AtomicU64::new(Asker::Awake as u64),
         };
         Self {
@@ -49,8 +51,18 @@ impl Board {
     }
 
     #[inline(always)]
-    pub(super) fn publish(&self, reactor: usize, load: usize) {
-        self.rows[reactor].load.store(load, Relaxed);
+    pub(super) fn publish(&self, reactor: usize, load: usize, threads: usize) {
+        let row = &self.rows[reactor];
+        row.load.store(load, Relaxed);
+        row.threads.store(threads, Relaxed);
+    }
+
+    pub(crate) fn threads(&self, reactor: usize) -> usize {
+        self.rows[reactor].threads.load(Relaxed)
+    }
+
+    pub(crate) fn waiting_tasks(&self, reactor: usize) -> usize {
+        self.load(reactor).saturating_sub(self.threads(reactor))
     }
 
     pub(crate) fn load(&self, reactor: usize) -> usize {

@@ -1,4 +1,4 @@
-//! A reactor's busy and idle time, which anyone can read without its help, and the scheduler's
+//! A reactor's times and counts, which anyone can read without its help, and the scheduler's
 //! orders for it.
 //!
 //! The reactor writes only when it turns from idle to busy or back, and uses the clock readings that
@@ -8,20 +8,44 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use crate::debug::Traffic;
 use crate::scheduler::Times;
 
 /// A reactor that has been busy for this long without a break has no room for more tasks.
 const FULL_AFTER: Duration = Duration::from_millis(1);
 
-const BUSY: u64 = 1;
+/// The time that something has been on. One OS thread switches it, and any may read it.
+///
+/// The state is in the lowest bit, under the nanoseconds spent in the other state. With the runtime's
+/// age, that one word gives both totals.
+#[derive(Default)]
+pub(crate) struct Meter(AtomicU64);
+
+impl Meter {
+    /// Records a change of state.
+    #[inline]
+    pub(super) fn switch(&self, is_on: bool, age: Duration) {
+        let spent = (age.as_nanos() as u64).saturating_sub(self.0.load(Relaxed) >> 1);
+        self.0.store(spent << 1 | u64::from(is_on), Relaxed);
+    }
+
+    fn is_on(&self) -> bool {
+        self.0.load(Relaxed) & 1 != 0
+    }
+
+    pub(crate) fn time_on(&self, age: Duration) -> Duration {
+        let word = self.0.load(Relaxed);
+        let other = Duration::from_nanos(word >> 1).min(age);
+        if word & 1 == 0 { other } else { age - other }
+    }
+}
 
 /// Times are ages of the runtime.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Gauge {
-    /// The state in the lowest bit, under the nanoseconds spent in the other state. With the time
-    /// of day, that one word gives both totals.
-    word: AtomicU64,
+    busy: Meter,
+    pub(crate) sleep: Meter,
     busy_since: AtomicU64,
     /// The part of the busy time that poll groups have had.
     pub(crate) group_nanos: AtomicU64,
@@ -30,32 +54,28 @@ pub(crate) struct Gauge {
     is_asleep: AtomicBool,
     /// 0 if the scheduler allows no back-off.
     latency_nanos: AtomicU64,
+    pub(crate) tasks_moved: AtomicU64,
+    pub(crate) lane_overflows: AtomicU64,
+    pub(crate) traffic: Traffic,
 }
 
 impl Gauge {
     /// Records a change of state.
     #[inline]
     pub(super) fn turn(&self, is_busy: bool, age: Duration) {
-        let age = age.as_nanos() as u64;
-        let spent = age.saturating_sub(self.word.load(Relaxed) >> 1);
-        self.word.store(spent << 1 | u64::from(is_busy), Relaxed);
+        self.busy.switch(is_busy, age);
         if is_busy {
-            self.busy_since.store(age, Relaxed);
+            self.busy_since.store(age.as_nanos() as u64, Relaxed);
         }
     }
 
     pub(crate) fn times(&self, age: Duration) -> Times {
-        let word = self.word.load(Relaxed);
-        let other = Duration::from_nanos(word >> 1).min(age);
-        match word & BUSY {
-            0 => Times::new(other, age - other),
-            _ => Times::new(age - other, other),
-        }
+        let busy = self.busy.time_on(age);
+        Times::new(busy, age - busy)
     }
 
     pub(super) fn is_full(&self, age: Duration) -> bool {
-        self.word.load(Relaxed) & BUSY != 0
-            && Duration::from_nanos(self.busy_since.load(Relaxed)) + FULL_AFTER <= age
+        self.busy.is_on() && Duration::from_nanos(self.busy_since.load(Relaxed)) + FULL_AFTER <= age
     }
 
     /// Says whether that is a change, for which the caller must nudge the reactor.

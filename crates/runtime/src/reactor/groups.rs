@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Reactor;
 use super::plan::Plan;
+use crate::debug::printable;
 use crate::poller::record::{Record, add};
 use crate::poller::{Activity, Rest};
 use crate::sys::contain;
@@ -73,7 +74,8 @@ impl Group {
         if has_mail {
             self.read_mail(reactor);
         }
-        if is_closed {
+        // A message that panics closes it too.
+        if is_closed || has_mail && self.record.mail().1 {
             return if has_mail { Visit::Busy } else { Visit::Ended };
         }
         let is_woken = self.record.take_wake();
@@ -85,7 +87,10 @@ impl Group {
         {
             return Visit::Skipped;
         }
-        match contain(|| self.members.poll(now)) {
+        match reactor
+            .polling
+            .during(&self.record.name, || contain(|| self.members.poll(now)))
+        {
             Some(Activity::Idle) if !has_mail => return Visit::Idle,
             Some(Activity::Done) => self.record.close(),
             Some(_) => {}
@@ -97,7 +102,10 @@ impl Group {
     #[inline(never)]
     fn read_mail(&mut self, reactor: &Reactor) {
         for _ in 0..MESSAGES_PER_TURN {
-            let Some(outcome) = self.members.deliver() else {
+            let Some(outcome) = reactor
+                .polling
+                .during(&self.record.name, || self.members.deliver())
+            else {
                 return;
             };
             self.record.count_delivered();
@@ -158,7 +166,7 @@ impl Group {
     fn fail(&self, reactor: &Reactor) {
         self.record.close();
         reactor.shared().report(&Error::PollerPanicked {
-            poller: self.record.name.to_string(),
+            poller: printable(&self.record.name),
             reactor: reactor.index,
         });
     }

@@ -128,8 +128,10 @@ impl Reactor {
         }
         let timeout = plan.wake_at.map(|at| at.saturating_duration_since(now));
         let has_work = || !self.inbound.borrow().is_empty();
+        self.gauge().sleep.switch(true, self.shared().age(now));
         self.core.mailbox().sleep(has_work, &plan.watched, timeout);
         let now = clock::now();
+        self.gauge().sleep.switch(false, self.shared().age(now));
         self.idle.last_seen.set(Some(now));
         self.pace.start_over(now);
         true

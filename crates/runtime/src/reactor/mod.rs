@@ -7,9 +7,11 @@ mod exhaustion;
 pub(crate) mod gauge;
 pub(crate) mod groups;
 mod idle;
+pub(crate) mod inspection;
 mod pace;
 pub(crate) mod plan;
 pub(crate) mod pollers;
+pub(crate) mod pulse;
 mod start;
 
 use std::cell::{Cell, RefCell};
@@ -22,6 +24,7 @@ use groups::Groups;
 use idle::Idle;
 use pace::Pace;
 use pollers::Pollers;
+use pulse::Polling;
 use start::Claims;
 
 use crate::pool::seats::{Seats, Spare};
@@ -47,6 +50,7 @@ pub(crate) struct Reactor {
     pub(crate) blocks: Blocks,
     pub(crate) pollers: Pollers,
     groups: Groups,
+    polling: Polling,
     /// Threads that have started and not finished.
     threads: Cell<usize>,
     /// The number of threads at which balancing next compares loads.
@@ -92,6 +96,7 @@ impl Reactor {
             blocks: Blocks::new(),
             pollers: Pollers::default(),
             groups: Groups::default(),
+            polling: Polling::default(),
             threads: Cell::new(0),
             level_at: Cell::new(0),
             pace: Pace::new(),
@@ -105,7 +110,7 @@ impl Reactor {
     }
 
     #[inline(always)]
-    fn gauge(&self) -> &Gauge {
+    pub(crate) fn gauge(&self) -> &Gauge {
         &self.shared().board.gauges[self.index]
     }
 
@@ -155,12 +160,18 @@ impl Reactor {
         has_worked
     }
 
-    /// New orders and poll groups come with a nudge.
+    /// New orders, poll groups and dumps come with a nudge.
     #[inline(never)]
     fn answer_door(&self) {
         self.read_orders();
-        if !self.shared().doors[self.index].groups.is_empty() {
+        let door = &self.shared().doors[self.index];
+        if !door.groups.is_empty() {
             self.groups.take_arrivals(self);
+        }
+        if !door.inspections.is_empty()
+            && let Some(inspection) = door.inspections.pop()
+        {
+            self.inspect(inspection);
         }
     }
 

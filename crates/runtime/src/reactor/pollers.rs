@@ -2,16 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Reactor;
 use super::plan::Plan;
+use crate::debug::printable;
 use crate::poller::{Activity, Poller};
 use crate::sys::contain;
 use crate::{Error, clock};
 
 pub(crate) struct Registration {
-    pub(crate) name: String,
+    pub(crate) name: Arc<str>,
     pub(crate) poller: Box<dyn Poller>,
     pub(crate) schedule: Schedule,
     /// Shared with the poller's handle.
@@ -60,7 +62,10 @@ impl Pollers {
         let (mut now, mut has_worked, mut has_ended) = (None, false, false);
         for entry in running.iter_mut() {
             if entry.is_active.get() && entry.schedule.is_due(&mut now) {
-                match contain(|| entry.poller.poll()) {
+                match reactor
+                    .polling
+                    .during(&entry.name, || contain(|| entry.poller.poll()))
+                {
                     Some(Activity::Busy) => has_worked = true,
                     Some(Activity::Idle) => {}
                     Some(Activity::Done) => entry.is_active.set(false),
@@ -135,7 +140,7 @@ impl Registration {
     fn fail(&self, reactor: &Reactor) {
         self.is_active.set(false);
         reactor.shared().report(&Error::PollerPanicked {
-            poller: self.name.clone(),
+            poller: printable(&self.name),
             reactor: reactor.index,
         });
     }

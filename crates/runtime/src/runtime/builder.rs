@@ -1,10 +1,11 @@
 //! A runtime's settings, and their checks.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use super::{Handle, Runtime, launch};
+use crate::debug::watchdog;
 use crate::pool::seats::CACHED_SEATS;
 use crate::pool::stack::check_mapping_limit;
 use crate::sys::{affinity, memory};
@@ -32,6 +33,8 @@ pub struct RuntimeBuilder {
     pub(crate) idle_poll: Duration,
     pub(crate) always_poll: bool,
     pub(crate) max_blocking_threads: usize,
+    pub(crate) stall_limit: Option<Duration>,
+    pub(crate) finds_deadlocks: bool,
     pub(crate) reporter: Option<Arc<Reporter>>,
 }
 
@@ -44,6 +47,8 @@ impl Default for RuntimeBuilder {
             idle_poll: Duration::from_micros(50),
             always_poll: false,
             max_blocking_threads: 512,
+            stall_limit: Some(Duration::from_millis(100)),
+            finds_deadlocks: true,
             reporter: None,
         }
     }
@@ -90,6 +95,23 @@ impl RuntimeBuilder {
         self
     }
 
+    /// Has a thread or a poller that holds its reactor for this long [reported](Self::on_report),
+    /// with its backtrace. The default is 100 ms, the least is 1 ms, and `None` turns that off.
+    pub fn stall_limit(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.stall_limit = limit.into();
+        self
+    }
+
+    /// Whether cycles of locks and joins are [reported](Self::on_report). By default they are.
+    pub fn find_deadlocks(mut self, find: bool) -> Self {
+        self.finds_deadlocks = find;
+        self
+    }
+
+    pub(crate) fn has_watchdog(&self) -> bool {
+        self.stall_limit.is_some() || self.finds_deadlocks
+    }
+
     /// Sends `report` the problems that no call can return, such as [`Error::Exhausted`]. It may
     /// run in scheduler context, and so must not park.
     ///
@@ -121,7 +143,15 @@ impl RuntimeBuilder {
         self.check(cores.len())?;
         self.stack_size = self.stack_size.next_multiple_of(memory::page_size());
         let handle: Handle = launch::start(self, cores, allowed, launcher)?;
-        Ok(Runtime { handle })
+        let runtime = Runtime { handle };
+        let watchdog = watchdog::start(runtime.handle())?;
+        *runtime
+            .handle
+            .shared()
+            .watchdog
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = watchdog;
+        Ok(runtime)
     }
 
     fn check(&self, reactors: usize) -> Result<(), Error> {
@@ -139,6 +169,13 @@ impl RuntimeBuilder {
         if !(1..=most).contains(&self.max_threads) {
             let needed = format!("from 1 to {most}, so that the stacks fit the address space");
             return Err(Error::invalid("max_threads", self.max_threads, needed));
+        }
+        if let Some(limit) = self.stall_limit.filter(|&it| it < Duration::from_millis(1)) {
+            return Err(Error::invalid(
+                "stall_limit in µs",
+                limit.as_micros() as usize,
+                "at least 1000",
+            ));
         }
         if self.max_blocking_threads == 0 {
             return Err(Error::invalid("max_blocking_threads", 0, "at least 1"));
@@ -164,6 +201,8 @@ impl fmt::Debug for RuntimeBuilder {
             .field("idle_poll", &self.idle_poll)
             .field("always_poll", &self.always_poll)
             .field("max_blocking_threads", &self.max_blocking_threads)
+            .field("stall_limit", &self.stall_limit)
+            .field("find_deadlocks", &self.finds_deadlocks)
             .finish_non_exhaustive()
     }
 }

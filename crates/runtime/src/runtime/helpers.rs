@@ -22,6 +22,28 @@ pub(super) fn served_runtime() -> Option<Handle> {
     SERVED.try_with(|served| served.borrow().clone()).ok()?
 }
 
+/// Starts an OS thread that may use every CPU that the runtime's builder could (invariant 9).
+pub fn spawn_unpinned(
+    runtime: &Handle,
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> std::io::Result<JoinHandle<()>> {
+    let (cpus, builder) = (
+        runtime.shared().allowed_cpus.clone(),
+        thread::Builder::new(),
+    );
+    let os_thread = builder.name(name.to_owned()).spawn(move || {
+        drop(affinity::pin_to(&cpus));
+        body();
+    })?;
+    // Left to itself, it would first have to win this reactor's core.
+    drop(affinity::pin_other(
+        &os_thread,
+        &runtime.shared().allowed_cpus,
+    ));
+    Ok(os_thread)
+}
+
 #[derive(Default)]
 pub(crate) struct Helpers {
     state: Mutex<State>,
@@ -48,11 +70,8 @@ impl Helpers {
         let mut state = self.state();
         if state.tasks.len() >= state.idle && state.alive < shared.settings.max_blocking_threads {
             let served = runtime.clone();
-            let builder = thread::Builder::new().name("rmi-helper".to_owned());
-            match builder.spawn(move || serve(served)) {
+            match spawn_unpinned(runtime, "rmi-helper", move || serve(served)) {
                 Ok(os_thread) => {
-                    // Invariant 9. Left to itself, it would first have to win this reactor's core.
-                    drop(affinity::pin_other(&os_thread, &shared.allowed_cpus));
                     state.alive += 1;
                     state.os_threads.retain(|thread| !thread.is_finished());
                     state.os_threads.push(os_thread);

@@ -9,9 +9,10 @@ use std::thread::{self, JoinHandle};
 
 use super::shared::Door;
 use super::{Handle, RuntimeBuilder, Shared, hook};
-use crate::park::Mailbox;
+use crate::park::{Lock, Mailbox};
 use crate::pool::seats::Spare;
 use crate::reactor::Reactor;
+use crate::reactor::pulse::Pulse;
 use crate::sys::overflow::{self, SignalStack};
 use crate::sys::{affinity, bell};
 use crate::task::Task;
@@ -112,6 +113,9 @@ fn reactor_main(
         tasks,
         token: CancelToken::new(),
         groups: Default::default(),
+        inspections: Default::default(),
+        pulse: Pulse::new(),
+        probe: Lock::new(None),
     };
     drop(offer.send(Ok((door, producers))));
     let Ok((handle, outbound, spare)) = outfit.recv() else {

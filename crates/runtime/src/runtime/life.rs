@@ -67,7 +67,7 @@ pub(crate) struct Life {
     not_exited: AtomicUsize,
     is_overdue: AtomicBool,
     /// Set when the last reactor has exited.
-    pub(super) exited: Latch,
+    pub(crate) exited: Latch,
 }
 
 /// Adds one without a read-modify-write (invariant 2).
@@ -115,6 +115,10 @@ impl Life {
     #[inline(always)]
     pub(crate) fn count_finished(&self, reactor: usize) {
         increment(&self.inside[reactor].finished);
+    }
+
+    pub(crate) fn finished_on(&self, reactor: usize) -> u64 {
+        self.inside[reactor].finished.load(Relaxed)
     }
 
     /// Counts a task from an OS thread, unless a shutdown has begun. A helper's task is always

@@ -14,6 +14,7 @@ use std::time::Duration;
 pub(crate) use builder::MOST_REACTORS;
 pub use builder::RuntimeBuilder;
 pub use handle::Handle;
+pub use helpers::spawn_unpinned;
 pub use launch::ReactorBody;
 pub(crate) use life::Phase;
 pub(crate) use shared::Shared;

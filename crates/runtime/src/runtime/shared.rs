@@ -1,7 +1,7 @@
 //! What the reactors and handles of one runtime share.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -11,11 +11,14 @@ use crossbeam_queue::SegQueue;
 use super::RuntimeBuilder;
 use super::helpers::Helpers;
 use super::life::Life;
-use crate::park::Mailbox;
+use crate::debug::Probe;
+use crate::park::{Latch, Lock, Mailbox};
 use crate::poller::record::Register;
 use crate::pool::permits::Permits;
 use crate::reactor::board::Board;
 use crate::reactor::groups::Group;
+use crate::reactor::inspection::Inspection;
+use crate::reactor::pulse::Pulse;
 use crate::scheduler::Office;
 use crate::sys::contain;
 use crate::task::Task;
@@ -29,6 +32,9 @@ pub(crate) struct Door {
     /// The token of this reactor's threads that were given none.
     pub(crate) token: CancelToken,
     pub(crate) groups: SegQueue<Group>,
+    pub(crate) inspections: SegQueue<Arc<Inspection>>,
+    pub(crate) pulse: Pulse,
+    pub(crate) probe: Lock<Option<Arc<Probe>>>,
 }
 
 impl Door {
@@ -55,6 +61,9 @@ pub(crate) struct Shared {
     pub(crate) helpers: Helpers,
     pub(crate) groups: Register,
     pub(crate) office: Office,
+    pub(crate) stalls_are_excused: AtomicBool,
+    pub(crate) watchdog_ended: Latch,
+    pub(super) watchdog: Mutex<Option<JoinHandle<()>>>,
     started: Instant,
     /// The reactors' OS threads, until a shutdown joins them.
     pub(super) os_threads: Mutex<Vec<JoinHandle<()>>>,
@@ -80,6 +89,9 @@ impl Shared {
             helpers: Helpers::default(),
             groups: Register::default(),
             office: Office::default(),
+            stalls_are_excused: AtomicBool::new(false),
+            watchdog_ended: Latch::new(()),
+            watchdog: Mutex::default(),
             started: clock::now(),
             os_threads: Mutex::default(),
             settings,

@@ -81,9 +81,21 @@ impl Shared {
         let director = self
             .office
             .await_end(&wait.until(clock::deadline_after(TIME_TO_EXIT)));
+        let watchdog = self
+            .watchdog
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
+        let wait = wait.until(clock::deadline_after(TIME_TO_EXIT));
+        let watchdog = watchdog.filter(|_| self.watchdog_ended.wait(&wait));
         let os_threads = self.os_threads.lock();
         let reactors = std::mem::take(&mut *os_threads.unwrap_or_else(PoisonError::into_inner));
-        let others = self.helpers.take_os_threads().into_iter().chain(director);
+        let others = self
+            .helpers
+            .take_os_threads()
+            .into_iter()
+            .chain(director)
+            .chain(watchdog);
         for os_thread in reactors.into_iter().chain(others) {
             // A thread-local's destructor can bring one of them here.
             if os_thread.thread().id() != std::thread::current().id() {

@@ -12,30 +12,49 @@
 //! for its large steps in debug builds, where every inlined copy would add to the caller's frame.
 #![allow(unsafe_code)]
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::marker::PhantomData;
+use std::mem::offset_of;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
+use super::spans::{self, Spans};
 use super::{CALLS_PER_SLICE, Core};
 use crate::park::{Parker, Wait};
 use crate::pool::stack::{Bounds, Stack};
+use crate::sys::unwind;
 use crate::task::Header;
 use crate::thread::Locals;
 use crate::{Priority, context};
 
-/// The part of a parker that only its owner's OS thread touches.
+/// Why a thread is resumed.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Run,
+    /// It only takes its backtrace, and suspends again.
+    Trace,
+}
+
+type Stackful = Coroutine<Order, (), (), Stack>;
+
+std::thread_local!(static TRACE: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+
+/// The part of a parker that only its owner's OS thread touches, but for reading the atomics.
 #[repr(C)]
 pub(crate) struct Fiber {
-    yielder: Cell<*const Yielder<(), ()>>,
-    coroutine: UnsafeCell<Option<Coroutine<(), (), (), Stack>>>,
-    bounds: Cell<Bounds>,
-    task: Cell<*const Header>,
+    yielder: Cell<*const Yielder<Order, ()>>,
+    coroutine: UnsafeCell<Option<Stackful>>,
+    /// Its lowest address, and its top.
+    stack: [AtomicUsize; 2],
+    task: AtomicPtr<Header>,
     has_spawned: Cell<bool>,
     locals: Locals,
+    spans: Spans,
 }
 
 // SAFETY: the fields are reached only through `Running`, which is the caller's own and `!Send`,
@@ -50,11 +69,28 @@ impl Fiber {
         Self {
             yielder: Cell::new(ptr::null()),
             coroutine: UnsafeCell::new(None),
-            bounds: Cell::default(),
-            task: Cell::new(ptr::null()),
+            stack: Default::default(),
+            task: AtomicPtr::default(),
+            spans: Spans::default(),
             has_spawned: Cell::new(false),
             locals: Locals::default(),
         }
+    }
+
+    /// For the debugger: the coroutine's start and end, and the stack's bounds.
+    pub(crate) const OFFSETS: [usize; 3] = [
+        offset_of!(Self, coroutine),
+        offset_of!(Self, coroutine) + size_of::<Option<Stackful>>(),
+        offset_of!(Self, stack),
+    ];
+
+    pub(crate) fn stack(&self) -> Range<usize> {
+        self.stack[0].load(Relaxed)..self.stack[1].load(Relaxed)
+    }
+
+    /// 0 outside a task's closure and its locals' destructors.
+    pub(crate) fn task_address(&self) -> usize {
+        self.task.load(Relaxed).addr()
     }
 
     /// Switches to the reactor, and returns when it resumes this thread.
@@ -64,7 +100,27 @@ impl Fiber {
     #[inline(always)]
     pub(crate) unsafe fn suspend(&self) {
         // SAFETY: the yielder lives on the running thread's stack.
-        unsafe { (*self.yielder.get()).suspend(()) }
+        let yielder = unsafe { &*self.yielder.get() };
+        if yielder.suspend(()) == Order::Trace {
+            self.answer_traces(yielder);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn answer_traces(&self, yielder: &Yielder<Order, ()>) {
+        loop {
+            let stack = self.stack();
+            // The unwinder needs more stack than the thread may have left.
+            yielder.on_parent_stack(|| {
+                TRACE.with_borrow_mut(|trace| {
+                    unwind::walk(Some(stack), |_, address| trace.push(address))
+                });
+            });
+            if yielder.suspend(()) == Order::Run {
+                return;
+            }
+        }
     }
 }
 
@@ -81,13 +137,14 @@ impl Core {
         body: impl FnOnce(Running) + 'static,
     ) -> Option<Stack> {
         let fiber = &parker.fiber;
-        fiber.bounds.set(stack.bounds());
+        fiber.stack[0].store(stack.bounds().low(), Relaxed);
+        fiber.stack[1].store(stack.bounds().top(), Relaxed);
         parker.entry.top.store(stack.bounds().top(), Relaxed);
         parker.set_home(self.mailbox());
         let is_high = priority == Priority::High;
         parker.entry.is_high.store(is_high, Relaxed);
         // corosensei aborts if the body unwinds.
-        let coroutine = Coroutine::with_stack(stack, move |yielder: &Yielder<(), ()>, ()| {
+        let coroutine = Coroutine::with_stack(stack, move |yielder: &Yielder<Order, ()>, _| {
             parker.fiber.yielder.set(yielder);
             body(Running::new(parker));
         });
@@ -102,16 +159,37 @@ impl Core {
         // SAFETY: only this core's loop touches the slot, and the loop does not nest.
         let slot = unsafe { &mut *parker.fiber.coroutine.get() };
         let coroutine = slot.as_mut().expect("a ready thread has a stack");
+        if spans::has_subscriber() {
+            parker.fiber.spans.enter();
+        }
         context::with(|context| {
             context.current.set(Some(parker));
             context.budget.set(CALLS_PER_SLICE);
         });
-        let outcome = coroutine.resume(());
+        let outcome = coroutine.resume(Order::Run);
         context::with(|context| context.current.set(None));
         match outcome {
-            CoroutineResult::Yield(()) => None,
-            CoroutineResult::Return(()) => slot.take().map(Coroutine::into_stack),
+            CoroutineResult::Yield(()) => {
+                if spans::has_subscriber() {
+                    parker.fiber.spans.leave();
+                }
+                None
+            }
+            CoroutineResult::Return(()) => {
+                parker.fiber.spans.forget();
+                slot.take().map(Coroutine::into_stack)
+            }
         }
+    }
+
+    /// The return addresses of a thread, if it is one of this core's. The caller is the core's loop.
+    pub(crate) fn trace(&self, parker: &'static Parker) -> Option<Vec<usize>> {
+        // Only this core makes a parker's home its own, and it undoes that before it lets go.
+        self.is_home_of(parker).then_some(())?;
+        // SAFETY: the parker is this core's, whose loop is not inside any thread.
+        let coroutine = unsafe { &mut *parker.fiber.coroutine.get() }.as_mut()?;
+        coroutine.resume(Order::Trace);
+        Some(TRACE.take())
     }
 }
 
@@ -155,10 +233,10 @@ impl Running {
     #[inline]
     pub(crate) fn as_task<R>(self, header: &Header, f: impl FnOnce() -> R) -> R {
         let fiber = &self.parker.fiber;
-        fiber.task.set(header);
+        fiber.task.store(ptr::from_ref(header).cast_mut(), Relaxed);
         fiber.has_spawned.set(false);
         let result = crate::sys::abort_on_unwind(f);
-        fiber.task.set(ptr::null());
+        fiber.task.store(ptr::null_mut(), Relaxed);
         result
     }
 
@@ -171,7 +249,7 @@ impl Running {
 
     pub(crate) fn with_header<R>(self, f: impl FnOnce(Option<&Header>) -> R) -> R {
         // SAFETY: `as_task` borrows the header while the pointer is set, further up this stack.
-        f(unsafe { self.parker.fiber.task.get().as_ref() })
+        f(unsafe { self.parker.fiber.task.load(Relaxed).as_ref() })
     }
 
     /// Records a spawn, and says whether it is this task's first.
@@ -181,7 +259,7 @@ impl Running {
     }
 
     pub(crate) fn size_of_stack_guarded_at(self, address: usize) -> Option<usize> {
-        let bounds = self.parker.fiber.bounds.get();
+        let bounds = Bounds::from(self.parker.fiber.stack());
         bounds.is_guard(address).then_some(bounds.size())
     }
 

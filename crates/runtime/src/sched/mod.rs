@@ -6,6 +6,7 @@ mod fiber;
 pub(crate) mod harness;
 mod list;
 mod ready;
+mod spans;
 mod timers;
 
 use std::cell::{Cell, RefCell};
@@ -82,6 +83,7 @@ impl Core {
     /// whether there was a wake or a nudge.
     #[inline(always)]
     pub(crate) fn gather(&self) -> bool {
+        self.mailbox.beat();
         let has_mail = self.mailbox.has_mail();
         if has_mail {
             self.read_mail();
@@ -133,6 +135,7 @@ impl Core {
 
     #[inline(always)]
     pub(crate) fn spend_credit(&self) {
+        self.mailbox.beat();
         self.credit.set(self.credit.get().saturating_sub(1));
     }
 

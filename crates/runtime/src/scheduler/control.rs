@@ -38,14 +38,15 @@ impl Handle {
     /// Replaces the scheduler, and has it balance at once. Parks.
     ///
     /// # Errors
-    /// If its [settings](Scheduler::check) are unfit.
+    /// If its [settings](Scheduler::check) are unfit, or that first balance fails. The previous one
+    /// then stays.
     #[track_caller]
     pub fn set_scheduler(&self, scheduler: impl Scheduler) -> Result<(), Error> {
         scheduler.check()?;
         let name = scheduler.name().to_owned();
         Office::ask(self, |director| {
             director.set_scheduler(name, Box::new(scheduler))
-        })
+        })?
     }
 
     /// Sets how often the scheduler runs. The default is a second. Parks.
@@ -109,16 +110,13 @@ impl Handle {
             .find(group)?
             .rehome(self.shared(), reactor)
     }
+}
 
-    /// [`PollGroup::set_reactors`](crate::poller::PollGroup::set_reactors), by the group's id. Never
-    /// parks.
-    ///
-    /// # Errors
-    /// If there is no such group, or the mask is empty or names no such reactor.
-    pub fn set_group_reactors(&self, group: u64, reactors: &[usize]) -> Result<(), Error> {
-        let shared = self.shared();
-        let mask = shared.mask(reactors.iter().copied())?;
-        shared.groups.find(group)?.confine(shared, mask);
-        Ok(())
-    }
+/// `PollGroup::set_reactors`, by the group's id. Users do not get this, since soundness can rest on
+/// a mask, as it does for a reactor's own SPDK thread.
+pub fn set_group_reactors(runtime: &Handle, group: u64, reactors: &[usize]) -> Result<(), Error> {
+    let shared = runtime.shared();
+    let mask = shared.mask(reactors.iter().copied())?;
+    shared.groups.find(group)?.confine(shared, mask);
+    Ok(())
 }

@@ -42,7 +42,17 @@ impl Director {
     pub(super) fn end_period(&mut self) {
         self.due = clock::deadline_after(self.period);
         self.gatherer.end_period(self.runtime.shared());
-        self.balance();
+        if let Err(error) = self.balance() {
+            self.install(Static.name().to_owned(), Box::new(Static));
+            let outcome = self.balance().and(Err(error));
+            self.report(outcome);
+        }
+    }
+
+    fn report(&self, outcome: Result<(), Error>) {
+        if let Err(error) = outcome {
+            self.runtime.shared().report(&error);
+        }
     }
 
     pub(super) fn metrics(&self) -> Metrics {
@@ -55,19 +65,17 @@ impl Director {
         metrics
     }
 
-    fn balance(&mut self) {
+    fn balance(&mut self) -> Result<(), Error> {
         let metrics = self.metrics();
         let decisions = contain(|| self.scheduler.balance(&metrics));
         let decisions = decisions.ok_or_else(|| "it panicked".to_owned());
-        match decisions.and_then(|decisions| checked(decisions, &metrics)) {
-            Ok(decisions) => self.apply(decisions, &metrics),
-            Err(cause) => {
-                let scheduler = self.scheduler_name.clone();
-                self.set_scheduler(Static.name().to_owned(), Box::new(Static));
-                let error = Error::SchedulerFailed { scheduler, cause };
-                self.runtime.shared().report(&error);
-            }
-        }
+        let decisions = decisions.and_then(|decisions| checked(decisions, &metrics));
+        let scheduler = self.scheduler_name.clone();
+        self.apply(
+            decisions.map_err(|cause| Error::SchedulerFailed { scheduler, cause })?,
+            &metrics,
+        );
+        Ok(())
     }
 
     /// Cores are woken before groups are sent to them, and slow sysfs comes last.
@@ -91,23 +99,35 @@ impl Director {
             }
         }
         self.decisions = decisions;
-        self.govern();
+        let outcome = self.govern();
+        self.report(outcome);
     }
 
-    fn govern(&mut self) {
-        if let Some(governed) = &mut self.governed
-            && let Err(error) = governed.apply(self.runtime.cores(), &self.decisions)
-        {
-            self.dismiss_governor();
-            self.runtime.shared().report(&error);
-        }
+    fn govern(&mut self) -> Result<(), Error> {
+        let applied = self
+            .governed
+            .as_mut()
+            .map(|it| it.apply(self.runtime.cores(), &self.decisions));
+        applied
+            .unwrap_or(Ok(()))
+            .inspect_err(|_| drop(self.dismiss_governor()))
     }
 
-    pub(super) fn set_scheduler(&mut self, name: String, scheduler: Box<dyn Scheduler>) {
+    fn install(&mut self, name: String, scheduler: Box<dyn Scheduler>) {
         self.scheduler_name = name;
         let previous = std::mem::replace(&mut self.scheduler, scheduler);
         contain(|| drop(previous));
-        self.balance();
+    }
+
+    /// The previous scheduler stays if the new one fails at once.
+    pub(super) fn set_scheduler(
+        &mut self,
+        name: String,
+        scheduler: Box<dyn Scheduler>,
+    ) -> Result<(), Error> {
+        let name = std::mem::replace(&mut self.scheduler_name, name);
+        let previous = std::mem::replace(&mut self.scheduler, scheduler);
+        self.balance().inspect_err(|_| self.install(name, previous))
     }
 
     /// The period that is under way is cut short, if it would last longer than a new one.
@@ -117,28 +137,24 @@ impl Director {
         self.due = ends.into_iter().flatten().min();
     }
 
-    /// The previous governor stays if the new one cannot start.
-    pub(super) fn set_governor(&mut self, mut governed: Governed) -> Result<(), Error> {
-        let cores = self.runtime.cores().to_vec();
+    /// The previous governor stays if the new one fails at once.
+    pub(super) fn set_governor(&mut self, governed: Governed) -> Result<(), Error> {
         let previous = self.dismiss_governor();
-        let outcome = governed.start(&cores);
-        self.governed = match outcome {
-            Ok(()) => Some(governed),
-            Err(_) => previous.and_then(|mut previous| {
-                let restarted = previous.start(&cores);
-                let restarted = restarted.inspect_err(|error| self.runtime.shared().report(error));
-                restarted.ok().map(|()| previous)
-            }),
-        };
-        self.govern();
-        outcome
+        self.start_governor(governed).inspect_err(|_| {
+            let restarted = previous.map_or(Ok(()), |previous| self.start_governor(previous));
+            self.report(restarted);
+        })
+    }
+
+    fn start_governor(&mut self, mut governed: Governed) -> Result<(), Error> {
+        governed.start(self.runtime.cores())?;
+        self.governed = Some(governed);
+        self.govern()
     }
 
     pub(super) fn dismiss_governor(&mut self) -> Option<Governed> {
         let mut governed = self.governed.take()?;
-        if let Err(error) = governed.stop() {
-            self.runtime.shared().report(&error);
-        }
+        self.report(governed.stop());
         Some(governed)
     }
 

@@ -27,7 +27,7 @@ impl Gatherer {
     pub(super) fn new(shared: &Shared) -> Self {
         shared.board.gauges.iter().for_each(Gauge::watch);
         let cores = topology::describe(Path::new(topology::CPUS), &shared.cores);
-        Self {
+        let mut gatherer = Self {
             group_times: vec![Duration::ZERO; cores.len()],
             previous: Metrics {
                 cores,
@@ -35,7 +35,11 @@ impl Gatherer {
             },
             age: Duration::ZERO,
             has_ended_a_period: false,
-        }
+        };
+        // The first period begins now.
+        (gatherer.previous, gatherer.age, gatherer.group_times) =
+            gatherer.since_the_last_period(shared);
+        gatherer
     }
 
     pub(super) fn end_period(&mut self, shared: &Shared) {

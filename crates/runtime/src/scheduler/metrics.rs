@@ -36,7 +36,7 @@ pub(super) fn share(part: Duration, whole: Duration) -> f64 {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Metrics {
-    /// How long the last period really was. Before the first has ended, the runtime's age.
+    /// How long the last period really was. Before the first has ended, what has passed of it.
     pub period: Duration,
     /// By reactor. The first is the *main* core.
     pub cores: Vec<CoreMetrics>,

@@ -18,7 +18,7 @@
 //! # Ok::<(), rmi::Error>(())
 //! ```
 
-mod control;
+pub(crate) mod control;
 mod cpufreq;
 mod decisions;
 mod director;
@@ -46,8 +46,8 @@ pub trait Scheduler: Send + 'static {
     fn name(&self) -> &str;
 
     /// Called when the scheduler is set, and then once in each period. If it panics, or names a
-    /// reactor that does not exist or is outside a group's mask, that is reported and [`Static`]
-    /// takes over.
+    /// reactor that does not exist or is outside a group's mask, that is an error: at first for
+    /// the caller, and later in a report, when [`Static`] takes over.
     fn balance(&mut self, metrics: &Metrics) -> Decisions;
 
     /// Its settings by name, for [`Status`].

@@ -6,7 +6,8 @@ use std::thread::{self, JoinHandle};
 
 use super::director::Director;
 use crate::park::{Latch, Wait, assert_may_park};
-use crate::sys::{affinity, contain};
+use crate::runtime::spawn_unpinned;
+use crate::sys::contain;
 use crate::{Error, Handle, clock};
 
 type Request = Box<dyn FnOnce(&mut Director) + Send>;
@@ -78,14 +79,8 @@ impl Office {
         );
         if state.requests.is_none() && !state.is_closed {
             let ((requests, inbox), served) = (mpsc::channel(), runtime.clone());
-            let builder = thread::Builder::new().name("rmi-scheduler".to_owned());
-            let os_thread = builder.spawn(move || serve(&served, inbox));
+            let os_thread = spawn_unpinned(runtime, "rmi-scheduler", move || serve(&served, inbox));
             let os_thread = os_thread.map_err(|error| Error::os("start the scheduler", error))?;
-            // Invariant 9.
-            drop(affinity::pin_other(
-                &os_thread,
-                &runtime.shared().allowed_cpus,
-            ));
             (state.requests, state.os_thread) = (Some(requests), Some(os_thread));
         }
         state.requests.clone().ok_or(Error::ShutDown)

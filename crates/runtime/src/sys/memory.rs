@@ -89,3 +89,13 @@ pub(crate) fn mappings_and_limit() -> Option<(usize, usize)> {
     let used = maps.split(b'\n').map_while(Result::ok).count();
     Some((used, limit.trim().parse().ok()?))
 }
+
+/// The bytes from the lowest page of `addresses` that is in memory to their end, in whole pages.
+/// They need not be mapped.
+pub(crate) fn resident_from_top(addresses: Range<usize>) -> usize {
+    let mut pages = vec![0u8; addresses.len().div_ceil(page_size())];
+    let start = ptr::without_provenance_mut(addresses.start);
+    // SAFETY: the kernel writes a byte for each page, and does not touch the pages.
+    unsafe { libc::mincore(start, addresses.len(), pages.as_mut_ptr()) };
+    pages.iter().skip_while(|&&page| page & 1 == 0).count() * page_size()
+}

@@ -5,8 +5,10 @@ pub(crate) mod barrier;
 pub(crate) mod bell;
 pub(crate) mod futex;
 pub(crate) mod memory;
+pub(crate) mod os_thread;
 pub(crate) mod overflow;
 pub(crate) mod prefetch;
+pub(crate) mod unwind;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
@@ -38,7 +40,6 @@ pub(crate) fn contain<R>(f: impl FnOnce() -> R) -> Option<R> {
         .ok()
 }
 
-#[cfg_attr(loom, allow(dead_code))]
 fn timespec(duration: Duration) -> libc::timespec {
     libc::timespec {
         tv_sec: duration.as_secs().min(i32::MAX as u64) as _,

@@ -72,14 +72,31 @@ unsafe extern "C" fn on_fault(
     let Some(previous) = PREVIOUS.get() else {
         std::process::abort()
     };
-    // SAFETY: the previous handler is called in the form that its flags declare.
+    // SAFETY: the arguments are the kernel's.
     unsafe {
-        match previous.sa_sigaction {
-            libc::SIG_DFL | libc::SIG_IGN => {
-                libc::sigaction(signal, previous, ptr::null_mut());
-                libc::raise(signal);
-            }
-            handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
+        if let libc::SIG_DFL | libc::SIG_IGN = previous.sa_sigaction {
+            libc::sigaction(signal, previous, ptr::null_mut());
+            libc::raise(signal);
+        }
+        call_handler(previous, signal, info, registers);
+    }
+}
+
+/// Calls the function of an action that has been replaced, if it has one.
+///
+/// # Safety
+/// The kernel gave the action, and the other arguments to a handler that is running.
+pub(super) unsafe fn call_handler(
+    action: &libc::sigaction,
+    signal: libc::c_int,
+    info: *mut libc::siginfo_t,
+    registers: *mut libc::c_void,
+) {
+    // SAFETY: the function is called in the form that its flags declare.
+    unsafe {
+        match action.sa_sigaction {
+            libc::SIG_DFL | libc::SIG_IGN => {}
+            handler if action.sa_flags & libc::SA_SIGINFO != 0 => {
                 mem::transmute::<usize, InfoHandler>(handler)(signal, info, registers);
             }
             handler => mem::transmute::<usize, PlainHandler>(handler)(signal),

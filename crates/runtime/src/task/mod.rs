@@ -187,7 +187,7 @@ impl Task {
     #[inline]
     pub(crate) fn run(mut self, me: Running) -> (Finished, Option<Class>) {
         let label = &me.parker().label;
-        label.begin_task(self.header().spawned_at);
+        label.begin_task(self.header().spawned_at, self.header().scope.addr());
         let named = self.header().thread.get().cloned();
         let terms = self.terms_mut();
         let (class, token) = (terms.class.take(), terms.token.take());

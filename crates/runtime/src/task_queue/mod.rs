@@ -58,12 +58,12 @@ pub struct Producer<T> {
 }
 
 impl<T> Producer<T> {
-    /// Never fails or waits. Uses no read-modify-write unless the lane overflows (invariant 2).
+    /// Never fails or waits. Uses no read-modify-write unless the lane overflows (invariant 2), and
+    /// says whether it did not.
     #[inline]
-    pub fn push(&mut self, item: T) {
-        if let Err(item) = self.lane.push_or_divert(item) {
-            self.slow.push((Some(self.index), item));
-        }
+    pub fn push(&mut self, item: T) -> bool {
+        let overflow = |item| self.slow.push((Some(self.index), item));
+        self.lane.push_or_divert(item).map_err(overflow).is_ok()
     }
 }
 

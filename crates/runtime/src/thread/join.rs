@@ -8,7 +8,7 @@ use std::{fmt, panic};
 
 use super::{ScopeState, Thread};
 use crate::clock;
-use crate::park::{Enrolment, Wait};
+use crate::park::{Awaiting, Enrolment, Mode, Wait};
 use crate::task::Join;
 
 /// An event that happens once, which `select` can wait for.
@@ -46,7 +46,11 @@ macro_rules! handle_methods {
             #[track_caller]
             pub(super) fn wait(self, wait: &Wait) -> Outcome<T> {
                 crate::park::spend(1);
-                self.0.latch().wait(wait);
+                if !self.is_finished() {
+                    let task = std::ptr::from_ref(self.0.header()).addr();
+                    let _awaiting = Awaiting::new(task, Mode::End, wait);
+                    self.0.latch().wait(wait);
+                }
                 let taken = self.try_join().ok();
                 taken.expect("the result was already taken by awaiting the handle")
             }

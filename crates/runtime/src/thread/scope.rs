@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::submit::{Start, lend_to_helper};
 use super::{Builder, ScopedJoinHandle};
-use crate::park::{Latch, Wait, assert_may_park};
+use crate::park::{Awaiting, Latch, Mode, Wait, assert_may_park};
 use crate::sys::abort_on_unwind;
 use crate::{CancelToken, Class, Error, Handle, TrySpawnError};
 
@@ -122,6 +122,7 @@ impl<'env> Scope<'_, 'env> {
         let state = &scope.state;
         // Invariant 5: neither return nor unwind while a borrower lives.
         if state.members.fetch_sub(1, AcqRel) > 1 {
+            let _awaiting = Awaiting::new(std::ptr::from_ref(state).addr(), Mode::End, &wait);
             abort_on_unwind(|| while !state.is_empty.wait(&wait) {});
             state.is_empty.wait_until_released();
         }

@@ -8,7 +8,7 @@ use rmi_block::block::{
     BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
 };
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::{Wait, is_cancelled};
+use rmi_runtime::raw::{Flow, IoKind, Wait, count_io, is_cancelled};
 
 use super::Bdev;
 use crate::channels::Channel;
@@ -192,6 +192,7 @@ impl BlockDevice for Bdev {
 
     #[inline]
     fn read(&self, offset: u64, mut into: BufsMut<'_>) -> Result<()> {
+        count_io(IoKind::Spdk, Flow::Read, into.len());
         let only = into.as_mut_slice();
         let Some(bytes) = only.filter(|it| self.is_direct(offset, it) && !is_cancelled()) else {
             return self.read_in_parts(offset, into);
@@ -206,6 +207,7 @@ impl BlockDevice for Bdev {
 
     #[inline]
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
+        count_io(IoKind::Spdk, Flow::Write, from.len());
         match from.as_slice() {
             Some(bytes) if self.is_direct(offset, bytes) && !self.descriptor.info.read_only => {
                 let (first, count) = (self.blocks(offset), self.blocks(bytes.len() as u64));

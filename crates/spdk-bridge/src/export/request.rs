@@ -119,6 +119,7 @@ impl Request {
             (*context(io)).failure =
                 outcome.map_or(Some(ErrorKind::Io), |it| Some(it.err()?.kind()));
             let thread = Thread(NonNull::new_unchecked(sys::spdk_bdev_io_get_thread(io)));
+            let note = thread.to_wake();
             if thread.is_here() {
                 in_scheduler_context(|| {
                     let own = sys::spdk_get_thread();
@@ -129,6 +130,7 @@ impl Request {
             } else {
                 sys::spdk_thread_send_msg(thread.as_ptr(), Some(finish), io.cast());
             }
+            note.iter().for_each(|note| note.wake());
         }
     }
 }

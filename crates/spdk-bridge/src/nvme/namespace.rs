@@ -11,6 +11,7 @@ use rmi_block::block::{
     BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
 };
 use rmi_io::{Bufs, BufsMut, IoBuf};
+use rmi_runtime::raw::{Flow, IoKind, count_io};
 
 use super::attachment::Attachment;
 use super::queues::DONE;
@@ -182,6 +183,7 @@ impl BlockDevice for Namespace {
 
     fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
         self.info.check_read(offset, into.len())?;
+        count_io(IoKind::Spdk, Flow::Read, into.len());
         let (longest, block) = (self.facts.longest, self.info.block_size as usize);
         let mut parts = (offset..).step_by(longest).zip(into.chunks(longest));
         on_a_reactor(|_| {
@@ -194,6 +196,7 @@ impl BlockDevice for Namespace {
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
         self.info.check_write(offset, from.len())?;
+        count_io(IoKind::Spdk, Flow::Write, from.len());
         let (longest, block) = (self.facts.longest, self.info.block_size as usize);
         let (mut parts, flags) = (
             (offset..).step_by(longest).zip(from.chunks(longest)),

@@ -43,7 +43,15 @@ fn kill(Kill { sig_name }: Kill) -> MethodResult<()> {
             "sig_name is `{sig_name}`, but must be SIGINT, SIGTERM, SIGQUIT, SIGHUP or SIGKILL"
         ))
     })?;
-    signal_this_process(number);
+    if number == libc::SIGKILL {
+        crate::host::host()?.runtime.remove_governor()?;
+    }
+    // SIGQUIT itself asks for a dump.
+    signal_this_process(if number == libc::SIGQUIT {
+        libc::SIGTERM
+    } else {
+        number
+    });
     Ok(())
 }
 

@@ -13,6 +13,7 @@ use rmi_block::block::{self, ErrorKind};
 use rmi_runtime::{Builder, CancelToken};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::MethodResult;
 use crate::dispatch::send;
@@ -39,13 +40,13 @@ impl Method {
         handler: impl Fn(P) -> MethodResult<R> + Send + Sync + 'static,
     ) -> Self {
         let handler = move |json: &[u8]| {
-            // No parameters will do for `()`, and for a struct whose fields are all optional.
             let params = match json {
-                b"" | b"{}" => serde_json::from_str("null").or_else(|_| serde_json::from_str("{}")),
-                _ => serde_json::from_slice(json).and_then(serde_json::from_value),
+                b"" => parse(json!({})),
+                _ => serde_json::from_slice(json)
+                    .map_err(Invalid::because)
+                    .and_then(parse),
             };
-            let params =
-                params.map_err(|error| (INVALID_PARAMS, format!("invalid parameters: {error}")))?;
+            let params = params.map_err(|Invalid(message)| (INVALID_PARAMS, message))?;
             let result = handler(params).and_then(|result| Ok(serde_json::to_string(&result)?));
             let result = result.map_err(|error| (code_of(&*error), error.to_string()))?;
             Ok(if result == "null" {
@@ -77,6 +78,25 @@ impl Method {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Invalid(pub(super) String);
+
+impl Invalid {
+    pub(super) fn because(cause: impl fmt::Display) -> Self {
+        Self(format!("invalid parameters: {cause}"))
+    }
+}
+
+/// No parameters will do for `()`, and for a struct whose fields are all optional.
+pub(super) fn parse<P: DeserializeOwned>(params: Value) -> Result<P, Invalid> {
+    if params == json!({})
+        && let Ok(none) = P::deserialize(Value::Null)
+    {
+        return Ok(none);
+    }
+    serde_path_to_error::deserialize(params).map_err(|error| match error.to_string() {
+        text if text.ends_with("expected unit") => Invalid::because("this takes none"),
+        text => Invalid::because(text),
+    })
+}
 
 /// SPDK's methods answer with a negated `errno`, where there is one.
 fn code_of(error: &(dyn std::error::Error + 'static)) -> i32 {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use rmi_runtime::scheduler::{CpuFreq, Dynamic, Scheduler, Static};
@@ -73,17 +73,8 @@ struct StaticOptions {
     mappings: String,
 }
 
-fn invalid(cause: impl fmt::Display) -> Invalid {
-    Invalid(format!("invalid parameters: {cause}"))
-}
-
-/// No options will do for `()`.
 fn parse<P: DeserializeOwned>(options: &Options) -> Result<P, Invalid> {
-    let none = options.is_empty().then(|| P::deserialize(Value::Null).ok());
-    (none.flatten()).map_or_else(
-        || P::deserialize(Value::Object(options.clone())).map_err(invalid),
-        Ok,
-    )
+    super::methods::parse(Value::Object(options.clone()))
 }
 
 fn dynamic_with(options: &Options) -> Result<Dynamic, Invalid> {
@@ -111,15 +102,15 @@ fn homes_in(host: &Host, options: &Options) -> MethodResult<Vec<(u64, usize)>> {
         let pair = mapping.trim().split_once(':');
         let pair =
             pair.and_then(|(id, lcore)| Some((id.parse().ok()?, lcore.parse::<u32>().ok()?)));
-        let (id, lcore) =
-            pair.ok_or_else(|| invalid(format!("mapping `{mapping}` is not THREAD:LCORE")))?;
+        let (id, lcore) = pair
+            .ok_or_else(|| Invalid::because(format!("mapping `{mapping}` is not THREAD:LCORE")))?;
         let group = threads::find(host, id)?.group;
         let reactor = group
             .reactors
             .iter()
             .find(|&&it| host.seats[it].lcore == lcore);
         let outside = || {
-            invalid(format!(
+            Invalid::because(format!(
                 "lcore {lcore} is not in the cpumask of thread {id}"
             ))
         };
@@ -180,11 +171,11 @@ impl Schedulers {
                 Box::new(Static)
             }
         };
-        scheduler.check().map_err(invalid)?;
+        scheduler.check().map_err(Invalid::because)?;
         if period != 0 {
             host.runtime
                 .set_scheduler_period(Duration::from_micros(period))
-                .map_err(invalid)?;
+                .map_err(Invalid::because)?;
         }
         host.runtime.set_scheduler(scheduler)?;
         for (group, reactor) in homes {
@@ -195,8 +186,11 @@ impl Schedulers {
         let has_started_governor = match (dynamic.is_some() && !self.no_governor, status.governor) {
             (true, None) => {
                 let started = host.runtime.set_governor(CpuFreq::new());
+                static TOLD: Once = Once::new();
                 started
-                    .inspect_err(|error| tracing::info!("going on without a governor: {error}"))
+                    .inspect_err(|error| {
+                        TOLD.call_once(|| tracing::info!("going on without a governor: {error}"))
+                    })
                     .is_ok()
             }
             (false, Some(_)) if is_ours => host.runtime.remove_governor().is_err(),

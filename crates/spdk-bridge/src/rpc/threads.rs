@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rmi_runtime::raw::set_group_reactors;
 use rmi_runtime::scheduler::GroupMetrics;
 use rmi_values::Cores;
 use serde::Deserialize;
@@ -179,7 +180,7 @@ fn set_cpumask(Cpumask { id, cpumask }: Cpumask) -> MethodResult<()> {
         }
         return Ok(());
     }
-    Ok(host.runtime.set_group_reactors(group.id, &reactors)?)
+    Ok(set_group_reactors(&host.runtime, group.id, &reactors)?)
 }
 
 pub(super) fn methods() -> [Method; 4] {

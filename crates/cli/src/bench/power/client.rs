@@ -230,7 +230,8 @@ pub(super) fn measure(
             let bar = crate::bench::progress_bar(u64::from(options.rounds) * programs.len() as u64);
             let mut rounds = Vec::from_iter(programs.iter().map(|_| Vec::new()));
             for number in 0..usize::from(options.rounds) {
-                for (program, (name, ..)) in programs.iter().enumerate() {
+                // The other program is first, so that a wrong name shows at once.
+                for (program, (name, ..)) in programs.iter().enumerate().rev() {
                     let blame = |error| failed(format!("could not measure {name}: {error}"));
                     rounds[program].push(round(program, number).map_err(blame)?);
                     bar.inc(1);

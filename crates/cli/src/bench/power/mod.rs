@@ -19,8 +19,8 @@ use crate::Failure;
 #[derive(Args)]
 #[command(after_help = "\
 It starts an NVMe/TCP target on loopback, reads 4 KiB blocks from it at each depth, and switches its
-scheduler in between. That part needs SPDK. Then it times how soon idle poll groups that become busy
-reach their full throughput.
+scheduler in between; measuring `static` again shows the noise. That part needs SPDK. Then it times how
+soon idle poll groups that become busy reach their full throughput.
 
 Examples:
   rmi bench power

@@ -112,7 +112,7 @@ impl Device {
                     .gid_index
                     .try_into()
                     .ok()
-                    .filter(|_| entry.port_num == number.into())?,
+                    .filter(|_| entry.port_num == u32::from(number))?,
                 // SAFETY: both forms of the union are 16 plain bytes.
                 bytes: unsafe { entry.gid.raw },
                 is_v2: entry.gid_type == sys::IBV_GID_TYPE_ROCE_V2,

@@ -135,6 +135,13 @@ impl Scheduler for Dynamic {
                 ));
             }
         }
+        if load > core {
+            return Err(Error::invalid(
+                "load_limit",
+                load as usize,
+                format!("at most core_limit, which is {core}"),
+            ));
+        }
         Ok(())
     }
 }

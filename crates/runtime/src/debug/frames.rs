@@ -1,0 +1,126 @@
+//! From return addresses to functions, files and lines.
+
+use std::collections::HashMap;
+use std::{fmt, ptr};
+
+use serde::{Deserialize, Serialize};
+
+/// One call in a backtrace. An inlined call has a frame of its own, at its caller's address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Frame {
+    /// The return address.
+    pub address: usize,
+    /// `None` if the program has no symbol for it.
+    pub function: Option<String>,
+    /// `None` without debug information.
+    pub file: Option<String>,
+    /// The same.
+    pub line: Option<u32>,
+}
+
+impl Frame {
+    /// Whether it is in one of these modules of this crate.
+    fn is_in(&self, modules: &[&str]) -> bool {
+        let sources = file!().strip_suffix("debug/frames.rs").unwrap_or_default();
+        let by_file = || Some(self.file.as_ref()?.rsplit_once(sources)?.1);
+        let by_name = || {
+            self.function
+                .as_ref()?
+                .trim_start_matches('<')
+                .strip_prefix("rmi_runtime::")
+        };
+        let place = by_file().or_else(|| by_name().filter(|_| self.file.is_none()));
+        place.is_some_and(|place| modules.iter().any(|module| place.starts_with(module)))
+    }
+
+    fn is_catching(&self) -> bool {
+        let place = self.file.as_ref().or(self.function.as_ref());
+        place.is_some_and(|it| {
+            [
+                "/panicking.rs",
+                "/panic.rs",
+                "/unwind_safe.rs",
+                "std::panic",
+            ]
+            .iter()
+            .any(|part| it.contains(part))
+        })
+    }
+}
+
+/// Slow at first, and needs a large stack: it is for an OS thread.
+#[derive(Default)]
+pub(super) struct Symbols(HashMap<usize, Vec<Frame>>);
+
+impl Symbols {
+    /// Without the runtime's frames that park or interrupt the code, or that start it.
+    pub(super) fn frames(&mut self, addresses: &[usize]) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        for &address in addresses {
+            frames.extend_from_slice(self.0.entry(address).or_insert_with(|| resolve(address)));
+        }
+        let starts = [
+            "task",
+            "reactor/pollers",
+            "reactor::pollers",
+            "reactor/groups",
+            "reactor::groups",
+        ];
+        frames.truncate(
+            frames
+                .iter()
+                .position(|it| it.is_in(&starts))
+                .unwrap_or(frames.len()),
+        );
+        while frames
+            .pop_if(|it| it.is_catching() || it.is_in(&["sys"]))
+            .is_some()
+        {}
+        let last_inner = frames
+            .iter()
+            .rposition(|it| it.is_in(&["sched", "park", "sys/os_thread", "sys::os_thread"]));
+        frames.split_off(last_inner.map_or(0, |last| last + 1))
+    }
+}
+
+impl Drop for Symbols {
+    /// The parsed debug information can take more memory than the program.
+    fn drop(&mut self) {
+        backtrace::clear_symbol_cache();
+    }
+}
+
+fn resolve(address: usize) -> Vec<Frame> {
+    let mut frames = Vec::new();
+    backtrace::resolve(ptr::without_provenance_mut(address), |symbol| {
+        frames.push(Frame {
+            address,
+            function: symbol.name().map(|name| format!("{name:#}")),
+            file: symbol.filename().map(|path| path.display().to_string()),
+            line: symbol.lineno(),
+        });
+    });
+    if frames.is_empty() {
+        frames.push(Frame {
+            address,
+            function: None,
+            file: None,
+            line: None,
+        });
+    }
+    frames
+}
+
+impl fmt::Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.function {
+            Some(function) => f.write_str(function)?,
+            None => write!(f, "{:#x}", self.address)?,
+        }
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => write!(f, " at {file}:{line}"),
+            _ => Ok(()),
+        }
+    }
+}
