@@ -5,6 +5,7 @@
 //! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
 //! [`net`] and [`fs`] have sockets and files that park. A [`block::BlockDevice`] is a disk, which
 //! [`nbd`] serves. [`rdma`] joins nodes. A [`scheduler`] lets idle cores sleep.
+//! [`debug`] has dumps and live figures, and [`sim`] replays a bug from its seed.
 //!
 //! ```
 //! use rmi::sync::{IVar, queue};
@@ -40,14 +41,14 @@
 pub use rmi_runtime::{
     Builder, CancelToken, Class, ClassBuilder, Error, Handle, JoinHandle, LocalKey, PerReactor,
     Priority, Runtime, RuntimeBuilder, Scope, ScopedJoinHandle, Thread, ThreadId, ThreadReport,
-    TrySpawnError, block_on_future, current, current_reactor, poller, scheduler, scope, sleep,
+    TrySpawnError, block_on_future, current, current_reactor, now, poller, scheduler, scope, sleep,
     sleep_until, spawn, spawn_blocking, spawn_local, spawn_on, thread_local, try_spawn, yield_now,
 };
 #[doc(inline)]
 pub use {
     rmi_block::{block, nbd},
     rmi_io::{fs, net, signal},
-    rmi_rdma as rdma, rmi_sync as sync,
+    rmi_rdma as rdma, rmi_sim as sim, rmi_sync as sync,
 };
 
 #[cfg(feature = "spdk")]
@@ -102,6 +103,14 @@ struct Rdma;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/scheduling.md")]
 struct Scheduling;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/debugging.md")]
+struct Debugging;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/simulation.md")]
+struct Simulation;
 
 #[cfg(all(doctest, feature = "spdk"))]
 #[doc = include_str!("../docs/spdk.md")]

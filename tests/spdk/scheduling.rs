@@ -158,7 +158,10 @@ fn in_interrupt_mode_reactors_sleep_beside_modules_that_only_poll() {
             while slept() < before + 1.5 {
                 rmi::sleep(SHORT * 10);
             }
-            assert_eq!(read(&spdk::Bdev::open("disk").unwrap(), 0).unwrap(), 0);
+            assert_eq!(
+                read(&spdk::Bdev::open_read_only("disk").unwrap(), 0).unwrap(),
+                0
+            );
         },
     );
 }

@@ -63,9 +63,10 @@ pub use options::Options;
 pub use peer::{Event, LinkInfo, Peer};
 pub use service::Reply;
 
-/// For the benchmark and the fuzz targets. It may change in any release.
+/// For the simulator, the benchmark and the fuzz targets. It may change in any release.
 #[doc(hidden)]
 pub mod raw {
     pub use crate::fuzz::{check_frames, check_handshake};
     pub use crate::shared_link::SharedLink;
+    pub use crate::wire::sim::network::Network;
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rmi_io::{Bufs, BufsMut};
+use rmi_runtime::raw::sim::is_simulated;
 use rmi_runtime::raw::{Flow, IoKind, Wait, assert_may_park, count_io, deadline_after, spend};
 
 use crate::engine::{Engine, Target};
@@ -193,6 +194,6 @@ impl<'a> Options<'a> {
 /// An OS thread always borrows the same reactor, so that its messages stay in order.
 fn outsider_number() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
-    std::thread_local!(static NUMBER: usize = NEXT.fetch_add(1, Relaxed));
+    std::thread_local!(static NUMBER: usize = if is_simulated() { 0 } else { NEXT.fetch_add(1, Relaxed) });
     NUMBER.with(|number| *number)
 }

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, TcpStream};
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use rmi_sync::queue::{self, Receiver, Sender};
 use crate::control::handshake::Purpose;
 use crate::control::{Timed, dial};
 use crate::node::Shared;
-use crate::wire::{Endpoint, LinkId, PACKET_BYTES, Sink, TRANSFER_DEPTH, Transfer, Wire};
+use crate::wire::{Endpoint, LinkId, PACKET_BYTES, Sink, Socket, TRANSFER_DEPTH, Transfer, Wire};
 use crate::{Access, Error, Node, RemoteBuf, Result};
 
 /// A wire of its own, with one link.
@@ -52,7 +52,7 @@ impl Parts {
         self.wire.aim(self.link, theirs, node.settings.peer_timeout)
     }
 
-    pub(crate) fn start(&mut self, socket: TcpStream) -> Result<()> {
+    pub(crate) fn start(&mut self, socket: Socket) -> Result<()> {
         self.wire.start(self.link, socket)
     }
 }
@@ -109,7 +109,7 @@ impl SharedLink {
         let (stream, _, theirs) =
             dial::shake_hands(&node.shared, stream, Purpose::SharedLink(parts.endpoint))?;
         parts.aim(&node.shared, &theirs)?;
-        parts.start(stream.into_std())?;
+        parts.start(stream.into_socket())?;
         Ok(Self::new(&node.shared, parts))
     }
 

@@ -6,10 +6,36 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// The current time.
+std::thread_local! {
+    /// Set on the OS thread of a simulation.
+    static VIRTUAL: Cell<Option<Instant>> = const { Cell::new(None) };
+    static RANDOM: Cell<u64> = const { Cell::new(0x9E37_79B9_7F4A_7C15) };
+}
+
+/// The time that `rmi`'s deadlines go by. It is `Instant::now()`, except in a simulation.
 #[inline]
 pub fn now() -> Instant {
-    Instant::now()
+    VIRTUAL.get().unwrap_or_else(Instant::now)
+}
+
+#[inline]
+pub(crate) fn is_virtual() -> bool {
+    VIRTUAL.get().is_some()
+}
+
+pub(crate) fn become_virtual(seed: u64) {
+    VIRTUAL.set(Some(Instant::now()));
+    // Neighbouring seeds must not give like states, and no seed may give 0.
+    let mix = |state: u64, _| {
+        (state ^ state >> 31)
+            .wrapping_add(1)
+            .wrapping_mul(0xBF58_476D_1CE4_E5B9)
+    };
+    RANDOM.set((0..4).fold(seed, mix).max(1));
+}
+
+pub(crate) fn advance_to(time: Instant) {
+    VIRTUAL.set(Some(time));
 }
 
 /// The time at which `timeout` ends, or `None` if that is too far away to represent.
@@ -20,15 +46,14 @@ pub fn deadline_after(timeout: Duration) -> Option<Instant> {
 
 /// A number in `0..bound`, good enough to break ties fairly.
 pub fn random_below(bound: usize) -> usize {
-    std::thread_local!(static STATE: Cell<u64> = const { Cell::new(0x9E37_79B9_7F4A_7C15) });
     if cfg!(loom) {
         return 0;
     }
-    let mut state = STATE.get();
+    let mut state = RANDOM.get();
     state ^= state << 13;
     state ^= state >> 7;
     state ^= state << 17;
-    STATE.set(state);
+    RANDOM.set(state);
     ((u128::from(state) * bound as u128) >> 64) as usize
 }
 

@@ -61,7 +61,7 @@ pub(crate) fn current() -> Option<&'static Parker> {
 #[inline(always)]
 pub(crate) fn with_core<R>(f: impl FnOnce(Option<&Core>) -> R) -> R {
     // SAFETY: `enter` borrows the core for as long as the pointer is set. A thread that parks
-    // inside `f` can only be resumed inside that same call of `enter` (invariant 1).
+    // inside `f` can only be resumed by that same core, which does not move (invariants 1 and 5).
     f(unsafe { with(|context| context.core.get()).as_ref() })
 }
 
@@ -76,18 +76,23 @@ pub(crate) fn with_reactor<R>(f: impl FnOnce(Option<&Reactor>) -> R) -> R {
 /// stacks may still refer to the reactor (invariant 5).
 pub(crate) fn enter(core: &Core, reactor: Option<&Reactor>, run: impl FnOnce()) {
     let place = Place::claim();
+    with(|context| context.place.set(place));
+    enter_unbiased(core, reactor, run);
+    with(|context| context.place.set(None));
+    if let Some(place) = place {
+        place.release();
+    }
+}
+
+/// Like [`enter`], for a reactor that no lock is to be biased to.
+pub(crate) fn enter_unbiased(core: &Core, reactor: Option<&Reactor>, run: impl FnOnce()) {
     with(|context| {
         context.core.set(core);
         context
             .reactor
             .set(reactor.map_or(ptr::null(), ptr::from_ref));
-        context.place.set(place);
         crate::sys::abort_on_unwind(run);
         context.core.set(ptr::null());
         context.reactor.set(ptr::null());
-        context.place.set(None);
     });
-    if let Some(place) = place {
-        place.release();
-    }
 }

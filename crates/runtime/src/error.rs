@@ -132,6 +132,11 @@ pub enum Error {
     #[non_exhaustive]
     Deadlock { cycle: Vec<ThreadReport> },
 
+    /// A simulation used something that it has no stand-in for.
+    #[error("{what} cannot be used in a simulation")]
+    #[non_exhaustive]
+    NotSimulated { what: &'static str },
+
     /// A poll group has ended, or there never was one with this id.
     #[error("poll group {id} has ended, or does not exist")]
     #[non_exhaustive]

@@ -10,6 +10,7 @@
 //! | `task`, `task_queue` | closures that have not started, and the lanes that carry them |
 //! | `pool` | stacks, and the permits that limit threads |
 //! | `reactor` | the loop |
+//! | `sim` | the simulator's core |
 //! | `debug` | dumps, the watchdog, live figures |
 //! | `scheduler` | where poll groups run, which cores sleep, and how fast they are |
 //! | `runtime`, `thread`, `poller` | the public API |
@@ -33,12 +34,14 @@ mod reactor;
 mod runtime;
 mod sched;
 pub mod scheduler;
+mod sim;
 mod sys;
 mod task;
 mod task_queue;
 mod thread;
 
 pub use cancel::CancelToken;
+pub use clock::now;
 pub use error::{Error, ThreadReport, TrySpawnError};
 pub use per_reactor::PerReactor;
 pub use pool::class::{Class, ClassBuilder, Priority};
@@ -60,7 +63,7 @@ pub mod raw {
         Awaiting, Enrolment, Guard, Latch, LocalEvent, Mode, Monitor, Wait, assert_may_park,
         in_scheduler_context, is_os_thread, may_park, note_locked, note_unlocking, spend, wait_any,
     };
-    pub use crate::reactor::{has_other_work, wake_latency};
+    pub use crate::reactor::{has_other_work, reactor_key, wake_latency};
     pub use crate::runtime::{ReactorBody, spawn_unpinned};
     pub use crate::scheduler::control::set_group_reactors;
     pub use crate::sys::abort_on_unwind;
@@ -73,6 +76,14 @@ pub mod raw {
         pub use crate::model::*;
         #[cfg(loom)]
         pub use crate::sched::harness::{explore, on_reactor};
+    }
+
+    /// The simulator's core.
+    pub mod sim {
+        pub use crate::sim::{
+            Limits, drive, halt, is_simulated, local, machine, poll_at, start_on,
+            without_preemption,
+        };
     }
 
     /// The queue that carries tasks to a reactor.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rmi::Runtime;
 use rmi::sync::{IVar, Semaphore};
 
-fn resident_bytes() -> f64 {
+pub fn resident_bytes() -> f64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find(|line| line.starts_with("VmRSS:"));
     let kib = line.unwrap().split_whitespace().nth(1).unwrap();

@@ -3,6 +3,7 @@
 //! `rmi-peers RUNTIME WORK [ARGUMENTS]` prints one JSON object: `value`, which is
 //! mostly nanoseconds for one operation, or `seconds` and `primes` for the sieve.
 
+mod diagnostics;
 mod file_reads;
 mod footprint;
 mod on_may;
@@ -66,6 +67,10 @@ fn run(arguments: &[&str]) -> Option<String> {
         ["rmi", "spawn"] => on_rmi::spawn_and_join(),
         ["rmi", "uneven"] => on_rmi::uneven_tasks(),
         ["rmi", "parked"] => footprint::bytes_per_parked_thread(),
+        ["rmi", "dump"] => diagnostics::dump().0,
+        ["rmi", "dump-hold"] => diagnostics::dump().1,
+        ["rmi", "hour"] => diagnostics::simulated_hour(),
+        ["rmi", "crash", threads] => diagnostics::leak_of_a_crash(threads.parse().ok()?),
         ["rmi", "idle"] => footprint::idle_percent_of_a_core(),
         [
             "rmi",

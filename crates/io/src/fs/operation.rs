@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
+use rmi_runtime::raw::sim::is_simulated;
 use rmi_runtime::raw::{Wait, assert_may_park, is_os_thread};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
@@ -67,7 +68,7 @@ impl Operation<'_, '_> {
             return Err(Errno::INVAL.into());
         }
         loop {
-            let outcome = if is_os_thread() {
+            let outcome = if is_os_thread() || is_simulated() {
                 helpers::call(fd, &mut self, deadline)
             } else if let Some(ring) = Ring::if_allowed() {
                 ring.call(fd, &mut self, &wait)

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use epoll::Epoll;
+use rmi_runtime::raw::sim::is_simulated;
 use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, is_os_thread, spend};
 
 use crate::driver::Driver;
@@ -118,7 +119,10 @@ impl<T: AsFd> Source<T> {
     fn wait(&self, direction: Direction, wait: &Wait) -> io::Result<()> {
         check_cancellation()?;
         check_deadline(wait.deadline())?;
-        if is_os_thread() {
+        if is_simulated() {
+            let message = "a socket cannot wait in a simulation, whose network is for rmi::rdma";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        } else if is_os_thread() {
             return block_until_ready(self.io.as_fd(), direction, wait.deadline());
         }
         assert_may_park(wait);

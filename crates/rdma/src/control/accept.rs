@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rmi_io::net::{TcpListener, TcpStream, ToSocketAddrs};
 use rmi_runtime::raw::now;
 use rmi_runtime::{CancelToken, Class};
 use rmi_sync::queue::{self, Receiver, Sender, select};
 
 use super::handshake::{Handshake, Intro, Purpose, Refusal};
+use super::net::{self, Listener, Stream};
 use super::{Slot, Timed, lock};
 use crate::builder::MOST_PORTS;
 use crate::engine::Draft;
@@ -35,13 +35,13 @@ struct Porch {
 }
 
 impl Acceptor {
-    pub(crate) fn bind(settings: &Builder) -> Result<Vec<(TcpListener, SocketAddr)>> {
+    pub(crate) fn bind(settings: &Builder) -> Result<Vec<(Listener, SocketAddr)>> {
         let bind = |text: &String| {
-            let addresses = Vec::from_iter(text.to_socket_addrs().map_err(|error| {
+            let addresses = net::resolve(text).map_err(|error| {
                 Error::invalid(format!(
                     "cannot listen on `{text}`: {error}; write HOST:PORT"
                 ))
-            })?);
+            })?;
             let is_open = settings.key.is_none() && !settings.allows_anyone;
             if is_open
                 && !addresses
@@ -52,17 +52,15 @@ impl Acceptor {
                     "listening on {text} would let anyone on the network in; set a key, or allow unauthenticated peers"
                 )));
             }
-            let bound = TcpListener::bind(&addresses[..]).and_then(|it| Ok((it.local_addr()?, it)));
-            let (address, listener) = bound
-                .map_err(|error| Error::unavailable(format!("cannot listen on {text}: {error}")))?;
-            Ok((listener, address))
+            Listener::bind(&addresses)
+                .map_err(|error| Error::unavailable(format!("cannot listen on {text}: {error}")))
         };
         settings.addresses.iter().map(bind).collect()
     }
 
     pub(crate) fn start(
         node: &Arc<Shared>,
-        listeners: Vec<(TcpListener, SocketAddr)>,
+        listeners: Vec<(Listener, SocketAddr)>,
     ) -> Result<Option<Self>> {
         if listeners.is_empty() {
             return Ok(None);
@@ -82,9 +80,8 @@ impl Acceptor {
             let (own, alive) = (Arc::clone(&porch), alive.clone());
             porch.spawn(format!("rdma listener on {address}"), None, move || {
                 own.listen(&listener);
-                // A forked child may hold the descriptor for a while, and would keep the address.
-                let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Read);
-                drop((listener, alive));
+                listener.close();
+                drop(alive);
             })?;
         }
         Ok(Some(Self { stopped }))
@@ -113,7 +110,7 @@ impl Porch {
             .map_err(|_| Error::closed())
     }
 
-    fn listen(self: &Arc<Self>, listener: &TcpListener) {
+    fn listen(self: &Arc<Self>, listener: &Listener) {
         let stop = CancelToken::current();
         while !stop.is_cancelled() {
             select! {
@@ -157,7 +154,7 @@ impl Porch {
         }
     }
 
-    fn receive(self: &Arc<Self>, socket: TcpStream, from: SocketAddr) -> Result<()> {
+    fn receive(self: &Arc<Self>, socket: Stream, from: SocketAddr) -> Result<()> {
         let node = &self.node;
         let stream = Timed::new(socket, node.settings.peer_timeout);
         let (mut handshake, Intro { profile, purpose }) =
@@ -198,7 +195,7 @@ impl Porch {
             let answered = this.answer(&mut handshake, own);
             this.report(
                 from,
-                answered.and_then(|()| draft?.start(handshake.stream.into_std())),
+                answered.and_then(|()| draft?.start(handshake.stream.into_socket())),
             );
         })
     }
@@ -213,7 +210,7 @@ impl Porch {
         let mut parts = Parts::open(&self.node, handshake.stream.local_ip()?)?;
         parts.aim(&self.node, theirs)?;
         self.answer(&mut handshake, Ok(parts.endpoint()))?;
-        parts.start(handshake.stream.into_std())?;
+        parts.start(handshake.stream.into_socket())?;
         taker.try_send(parts).map_err(|_| Error::closed())
     }
 

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_io::net::ToSocketAddrs;
 use rmi_runtime::CancelToken;
 use rmi_runtime::raw::{Wait, now};
 
@@ -28,13 +27,10 @@ pub(crate) fn shake_hands(
 }
 
 pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
-    address
-        .to_socket_addrs()
-        .map(Vec::from_iter)
-        .map_err(|error| match error.kind() {
-            std::io::ErrorKind::InvalidInput => Error::invalid(format!("{error}; write HOST:PORT")),
-            _ => Error::down(error),
-        })
+    super::net::resolve(address).map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidInput => Error::invalid(format!("{error}; write HOST:PORT")),
+        _ => Error::down(error),
+    })
 }
 
 /// Asks who is at the first of the addresses that answers.

@@ -202,7 +202,7 @@ fn dial(seat: Seat, address: SocketAddr) {
         Ok((draft, (stream, _, theirs))) => drop(
             draft
                 .aim(seat, &theirs)
-                .and_then(|()| draft.start(stream.into_std())),
+                .and_then(|()| draft.start(stream.into_socket())),
         ),
         Err(why) => seat.leave(why),
     }

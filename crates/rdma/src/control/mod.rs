@@ -8,6 +8,7 @@ pub(crate) mod dial;
 pub(crate) mod handshake;
 mod keeper;
 mod member;
+mod net;
 mod profile;
 mod roster;
 mod timed;
@@ -17,6 +18,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) use accept::Acceptor;
 pub(crate) use member::{Member, Seat};
 pub(crate) use profile::{Profile, Slot, Terms};
+use rmi_runtime::raw::{random_below, sim};
 pub(crate) use roster::Roster;
 pub(crate) use timed::Timed;
 
@@ -28,6 +30,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    if sim::is_simulated() {
+        return Ok(std::array::from_fn(|_| random_below(256) as u8));
+    }
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
         .map_err(|error| Error::unavailable(format!("no random numbers: {error}")))?;

@@ -4,20 +4,19 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use rmi_io::net::TcpStream;
 use rmi_runtime::raw::now;
 
+use super::net::Stream;
+use crate::wire::Socket;
 use crate::{Error, Result};
 
 pub(crate) struct Timed {
-    socket: TcpStream,
+    socket: Stream,
     deadline: Instant,
 }
 
 impl Timed {
-    pub(super) fn new(socket: TcpStream, timeout: Duration) -> Self {
-        // Without it the link is only slower.
-        drop(socket.set_nodelay(true));
+    pub(super) fn new(socket: Stream, timeout: Duration) -> Self {
         Self {
             socket,
             deadline: now() + timeout,
@@ -25,7 +24,7 @@ impl Timed {
     }
 
     pub(crate) fn connect(address: SocketAddr, timeout: Duration) -> Result<Self> {
-        match TcpStream::connect_timeout(&address, timeout) {
+        match Stream::connect(address, timeout) {
             Ok(socket) => Ok(Self::new(socket, timeout)),
             Err(error) if rmi_io::is_cancellation(&error) => Err(Error::cancelled()),
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
@@ -44,30 +43,20 @@ impl Timed {
             .to_canonical())
     }
 
-    pub(crate) fn into_std(self) -> std::net::TcpStream {
-        self.socket.into_std()
-    }
-
-    fn time_left(&self) -> io::Result<Option<Duration>> {
-        let left = self
-            .deadline
-            .checked_duration_since(now())
-            .filter(|left| !left.is_zero());
-        left.map(Some).ok_or(io::ErrorKind::TimedOut.into())
+    pub(crate) fn into_socket(self) -> Socket {
+        self.socket.into_socket()
     }
 }
 
 impl Read for Timed {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.socket.set_read_timeout(self.time_left()?)?;
-        self.socket.read(buffer)
+        self.socket.read(buffer, self.deadline)
     }
 }
 
 impl Write for Timed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.socket.set_write_timeout(self.time_left()?)?;
-        self.socket.write(bytes)
+        self.socket.write(bytes, self.deadline)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, fence};
 use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
-use rmi_runtime::raw::{Latch, Wait};
+use rmi_runtime::raw::{Latch, Wait, now, sim};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Address;
@@ -31,14 +31,16 @@ pub(crate) struct Doorbell {
     commands: SegQueue<Command>,
     /// Set by the engine before it sleeps, and cleared by whoever then writes to `bell`.
     is_armed: AtomicBool,
-    bell: OwnedFd,
+    /// `None` in a simulation.
+    bell: Option<OwnedFd>,
     has_started: AtomicBool,
     stopped: Latch,
 }
 
 impl Doorbell {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let open = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = (!sim::is_simulated()).then(open).transpose();
         Ok(Arc::new(Self {
             commands: SegQueue::new(),
             is_armed: AtomicBool::new(false),
@@ -58,7 +60,10 @@ impl Doorbell {
         // With the fence in `arm`: either the engine sees the command, or this sees it armed.
         fence(SeqCst);
         if self.is_armed.load(Relaxed) && self.is_armed.swap(false, Relaxed) {
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            match &self.bell {
+                Some(bell) => _ = rustix::io::write(bell, &1u64.to_ne_bytes()),
+                None => sim::poll_at(now()),
+            }
         }
     }
 
@@ -69,8 +74,8 @@ impl Doorbell {
         }
     }
 
-    pub(super) fn fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    pub(super) fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.bell.as_ref().map(AsFd::as_fd)
     }
 
     pub(super) fn pop(&self) -> Option<Command> {
@@ -80,7 +85,9 @@ impl Doorbell {
 
     /// Says whether the engine may sleep.
     pub(super) fn arm(&self) -> bool {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        if let Some(bell) = &self.bell {
+            let _ = rustix::io::read(bell, &mut [0; 8]);
+        }
         self.is_armed.store(true, Relaxed);
         fence(SeqCst);
         self.commands.is_empty()

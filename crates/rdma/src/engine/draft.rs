@@ -1,6 +1,6 @@
 //! A link during its handshake.
 
-use std::net::{IpAddr, TcpStream};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use super::session::Session;
 use super::{Address, Engine, State};
 use crate::control::Seat;
 use crate::node::Shared;
-use crate::wire::{Endpoint, Sink};
+use crate::wire::{Endpoint, Sink, Socket};
 use crate::{Error, LinkInfo, Result, Transport};
 
 /// Dropping it before [`start`](Self::start) breaks the link.
@@ -63,7 +63,7 @@ impl Draft {
     }
 
     /// The dialer probes first, since the acceptor was ready before it answered.
-    pub(crate) fn start(mut self, socket: TcpStream) -> Result<()> {
+    pub(crate) fn start(mut self, socket: Socket) -> Result<()> {
         self.step(|State { wire, links, .. }, address| {
             let session = links
                 .touch(address)

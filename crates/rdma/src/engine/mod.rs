@@ -35,6 +35,7 @@ pub(crate) use operations::Target;
 use outbound::Owner;
 pub(crate) use packet::Status;
 use rmi_runtime::poller::{self, Activity, Poller, Rest};
+use rmi_runtime::raw::reactor_key;
 use session::{Phase, Surroundings};
 
 use crate::node::Shared;
@@ -54,6 +55,7 @@ pub(crate) struct Address {
 
 pub(crate) struct Engine {
     node: Arc<Shared>,
+    reactor_key: usize,
     /// `None` once the poller has gone. It is never borrowed across a park.
     state: RefCell<Option<State>>,
     spare_completions: RefCell<Vec<Rc<Completion>>>,
@@ -72,10 +74,11 @@ impl Engine {
     /// On a thread of `reactor`.
     pub(crate) fn start(node: &Arc<Shared>, reactor: usize) -> Result<()> {
         let doorbell = Arc::clone(&node.doorbells[reactor]);
-        let wire = node.fabric.new_wire(Some(doorbell.fd()))?;
+        let wire = node.fabric.new_wire(doorbell.fd())?;
         let sleep_on = wire
             .events()
-            .try_clone_to_owned()
+            .map(|fd| fd.try_clone_to_owned())
+            .transpose()
             .map_err(Error::unavailable)?;
         let around = Surroundings {
             reactor,
@@ -90,6 +93,7 @@ impl Engine {
         }));
         let engine = Rc::new(Self {
             node: Arc::clone(node),
+            reactor_key: reactor_key(),
             state,
             spare_completions: RefCell::default(),
         });
@@ -122,7 +126,7 @@ impl Engine {
             engines
                 .borrow()
                 .iter()
-                .find(|it| Arc::ptr_eq(&it.node, node))
+                .find(|it| Arc::ptr_eq(&it.node, node) && it.reactor_key == reactor_key())
                 .cloned()
         };
         ENGINES.try_with(find).ok()?
@@ -200,7 +204,7 @@ impl State {
 struct Polled {
     engine: Rc<Engine>,
     doorbell: Arc<Doorbell>,
-    sleep_on: OwnedFd,
+    sleep_on: Option<OwnedFd>,
     turns: u32,
 }
 
@@ -221,7 +225,9 @@ impl Poller for Polled {
             .engine
             .with(|state| Ok(!state.links.has_work() && state.wire.prepare_to_sleep()));
         match may_sleep.is_ok_and(|may_sleep| may_sleep) && self.doorbell.arm() {
-            true => Rest::UntilReadable(std::os::fd::AsFd::as_fd(&self.sleep_on)),
+            true => self.sleep_on.as_ref().map_or(Rest::UntilWoken, |fd| {
+                Rest::UntilReadable(std::os::fd::AsFd::as_fd(fd))
+            }),
             false => Rest::Never,
         }
     }

@@ -2,16 +2,20 @@
 //! transports.
 #![allow(unsafe_code)]
 
+pub(crate) mod sim;
+mod socket;
 pub(crate) mod tcp;
 #[cfg(feature = "verbs")]
 mod verbs;
 
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rmi_io::raw::Region;
+use rmi_runtime::raw::sim::is_simulated;
 use serde::{Deserialize, Serialize};
+pub(crate) use socket::Socket;
 
 use crate::memory::Keys;
 use crate::{Access, Builder, Error, Result, Transport};
@@ -77,7 +81,7 @@ pub(crate) trait Wire: Send {
     /// Points it at the other end, after which it may receive.
     fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<()>;
     /// Gives it the handshake's connection, after which it may send. The end of that breaks the link.
-    fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()>;
+    fn start(&mut self, link: LinkId, socket: Socket) -> Result<()>;
 
     /// The key by which the link's adapter knows `bytes`, if it does.
     fn local_key(&mut self, link: LinkId, bytes: &[u8], origin: Option<&Region>) -> Option<u32>;
@@ -102,8 +106,8 @@ pub(crate) trait Wire: Send {
     fn tick(&mut self, sink: &mut dyn Sink);
     /// Says whether the reactor may now sleep on [`events`](Self::events), or must poll first.
     fn prepare_to_sleep(&mut self) -> bool;
-    /// Readable when something has happened, or the doorbell has rung.
-    fn events(&self) -> BorrowedFd<'_>;
+    /// Readable when something has happened, or the doorbell has rung. A simulation needs none.
+    fn events(&self) -> Option<BorrowedFd<'_>>;
 }
 
 /// Peers can reach some memory until this is dropped, and no access lands after that.
@@ -159,7 +163,7 @@ mod verbs {
 
 pub(crate) fn choose(settings: &Builder, listening: &[SocketAddr]) -> Result<Box<dyn Fabric>> {
     let is_free = settings.transport == Transport::Auto && settings.ports.is_empty();
-    if settings.transport == Transport::Tcp {
+    if settings.transport == Transport::Tcp || is_simulated() {
         return Ok(Box::<tcp::TcpFabric>::default());
     }
     match verbs::open(settings, listening) {

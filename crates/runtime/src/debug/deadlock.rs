@@ -8,8 +8,9 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use crate::ThreadReport;
 use crate::park::{Mode, Parker, Summary};
+use crate::runtime::Shared;
+use crate::{Error, ThreadReport};
 
 #[derive(Clone, Copy)]
 struct Waiter {
@@ -48,6 +49,16 @@ pub(super) struct Search {
 }
 
 pub(super) struct Cycle(Vec<(Waiter, Hold)>);
+
+/// Of several, always the same one.
+pub(crate) fn find_deadlock(runtime: &Shared) -> Option<Error> {
+    let cycles = Search::new().run(runtime.id);
+    let cycle = cycles
+        .iter()
+        .map(Cycle::lines)
+        .min_by(|a, b| a[0].0.cmp(&b[0].0))?;
+    Some(Error::Deadlock { cycle })
+}
 
 impl Search {
     pub(super) fn new() -> Self {

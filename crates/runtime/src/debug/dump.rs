@@ -85,18 +85,23 @@ impl Handle {
     /// stuck does not hold it up. It also works during a shutdown.
     ///
     /// # Errors
-    /// If the caller is on a reactor, and no OS thread can be started for the work.
+    /// If the caller is on a reactor, and no OS thread can be started for the work; and in a
+    /// simulation, whose failures come with a dump.
     #[track_caller]
     pub fn dump(&self) -> Result<Dump, Error> {
         let wait = Wait::new(&"Handle::dump");
         assert_may_park(&wait);
-        if is_os_thread() {
-            return Ok(take(self.shared()));
+        if self.shared().is_simulated {
+            return Err(Error::NotSimulated {
+                what: "Handle::dump",
+            });
+        } else if is_os_thread() {
+            return Ok(take(self.shared(), || ()));
         }
         let (done, runtime) = (Arc::new(Latch::new(None)), self.clone());
         let result = Arc::clone(&done);
         let work = move || {
-            let dump = contain(|| take(runtime.shared()));
+            let dump = contain(|| take(runtime.shared(), || ()));
             *result.lock() = dump;
             result.set();
         };
@@ -115,7 +120,8 @@ struct Taker {
     known: HashMap<Vec<usize>, usize>,
 }
 
-fn take(shared: &Shared) -> Dump {
+/// `after_asking` is for a simulation, whose reactors do nothing by themselves.
+pub(crate) fn take(shared: &Shared, after_asking: impl FnOnce()) -> Dump {
     let cycles = Search::new().run(shared.id);
     let lines =
         |cycle: &super::deadlock::Cycle| cycle.lines().into_iter().map(|line| line.0).collect();
@@ -158,6 +164,7 @@ fn take(shared: &Shared) -> Dump {
         door.mailbox.nudge();
         inspection
     }));
+    after_asking();
     await_answers(shared, &inspections, &parkers);
     let holders = Vec::from_iter(shared.doors.iter().zip(&inspections).map(
         |(door, inspection)| {

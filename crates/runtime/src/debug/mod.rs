@@ -9,6 +9,8 @@ mod stats;
 mod traffic;
 pub(crate) mod watchdog;
 
+pub(crate) use deadlock::find_deadlock;
+pub(crate) use dump::take as take_dump;
 pub use dump::{Dump, ThreadInfo, ThreadState};
 pub use frames::Frame;
 pub(crate) use stats::Probe;

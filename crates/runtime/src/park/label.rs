@@ -1,5 +1,6 @@
 //! What any OS thread may read about a thread, to name it in a report.
 
+use std::cell::Cell;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::panic::Location;
@@ -25,6 +26,8 @@ pub(crate) struct Label {
     /// The id of the runtime that has this parker, or 0.
     runtime: AtomicU64,
     reactor: AtomicU32,
+    /// Orders a runtime's threads in a way that a simulation repeats.
+    serial: AtomicU32,
     /// Whether `details` may have been changed. Only the parker's owner uses this.
     has_details: AtomicBool,
     details: Lock<Details>,
@@ -67,6 +70,7 @@ impl Label {
             claims: Claims::new(),
             runtime: AtomicU64::new(0),
             reactor: AtomicU32::new(ON_HELPER),
+            serial: AtomicU32::new(0),
             has_details: AtomicBool::new(false),
             details: Lock::new(Details::default()),
         }
@@ -109,6 +113,11 @@ impl Label {
     }
 
     pub(crate) fn set_runtime(&self, id: u64) {
+        std::thread_local!(static GIVEN: Cell<u32> = const { Cell::new(0) });
+        if id != 0 {
+            self.serial
+                .store(GIVEN.replace(GIVEN.get().wrapping_add(1)), Relaxed);
+        }
         self.runtime.store(id, SeqCst);
     }
 
@@ -180,6 +189,7 @@ pub(crate) struct Summary {
     pub(crate) spawned_at: &'static Location<'static>,
     pub(crate) wait: Option<(&'static str, &'static Location<'static>)>,
     pub(crate) parked_since: u64,
+    pub(crate) serial: u32,
     /// Where it took the locks that it holds.
     pub(crate) locks: Vec<&'static Location<'static>>,
     pub(crate) stack: Range<usize>,
@@ -203,6 +213,7 @@ impl Summary {
             is_stuck: is_waiting && !parker.entry.has_timer(),
             spawned_at: label.spawned_at.get()?,
             wait: label.wait().filter(|_| is_waiting),
+            serial: label.serial.load(Relaxed),
             parked_since: label.parked_since.load(Relaxed),
             locks: label.claims.held().filter_map(|(_, _, at)| at).collect(),
             stack: parker.fiber.stack(),

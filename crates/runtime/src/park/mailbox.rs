@@ -31,7 +31,8 @@ const NUDGED: *mut Parker = ptr::without_provenance_mut(2);
 #[repr(align(128))]
 pub(crate) struct Mailbox {
     word: AtomicPtr<Parker>,
-    bell: Arc<Bell>,
+    /// `None` in a simulation, where the driver looks at the word.
+    bell: Option<Arc<Bell>>,
     /// Counts the reactor's turns and switches, for the watchdog.
     beats: CachePadded<AtomicU64>,
 }
@@ -45,7 +46,10 @@ impl Mailbox {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self {
             word: AtomicPtr::new(EMPTY),
-            bell: Arc::new(Bell::new()?),
+            bell: (!crate::clock::is_virtual())
+                .then(Bell::new)
+                .transpose()?
+                .map(Arc::new),
             beats: CachePadded::default(),
         })
     }
@@ -74,7 +78,9 @@ impl Mailbox {
         let mut seen = word.load(Relaxed);
         loop {
             // SAFETY: the same. The clone lets us ring after the mailbox has gone.
-            let bell = (seen == ASLEEP).then(|| Arc::clone(unsafe { &(*this).bell }));
+            let bell = (seen == ASLEEP)
+                .then(|| unsafe { &(*this).bell }.clone())
+                .flatten();
             parker.next.set(chain(seen));
             let posted = ptr::from_ref(parker).cast_mut();
             match word.compare_exchange_weak(seen, posted, AcqRel, Relaxed) {
@@ -88,7 +94,7 @@ impl Mailbox {
     pub(crate) fn nudge(&self) {
         let keep_wakes = |seen| Some(if chain(seen).is_some() { seen } else { NUDGED });
         if self.word.fetch_update(AcqRel, Relaxed, keep_wakes) == Ok(ASLEEP) {
-            self.bell.ring();
+            self.bell.iter().for_each(|bell| bell.ring());
         }
     }
 
@@ -125,14 +131,33 @@ impl Mailbox {
         watched: &[RawFd],
         timeout: Option<Duration>,
     ) {
-        let swap = |from, to| self.word.compare_exchange(from, to, AcqRel, Relaxed);
-        if swap(EMPTY, ASLEEP).is_ok() {
-            // With the fence in `nudge_if_asleep`: it sees `ASLEEP`, or `has_work` sees its work.
-            fence(SeqCst);
-            if !has_work() {
-                self.bell.sleep(watched, timeout);
-            }
-            let _ = swap(ASLEEP, EMPTY);
+        if self.begin_doze(has_work) {
+            self.bell
+                .iter()
+                .for_each(|bell| bell.sleep(watched, timeout));
+            self.end_doze();
         }
+    }
+
+    /// Says whether the reactor now counts as asleep.
+    pub(crate) fn begin_doze(&self, has_work: impl FnOnce() -> bool) -> bool {
+        if self
+            .word
+            .compare_exchange(EMPTY, ASLEEP, AcqRel, Relaxed)
+            .is_err()
+        {
+            return false;
+        }
+        // With the fence in `nudge_if_asleep`: it sees `ASLEEP`, or `has_work` sees its work.
+        fence(SeqCst);
+        let has_work = has_work();
+        if has_work {
+            self.end_doze();
+        }
+        !has_work
+    }
+
+    pub(crate) fn end_doze(&self) {
+        let _ = self.word.compare_exchange(ASLEEP, EMPTY, AcqRel, Relaxed);
     }
 }

@@ -143,7 +143,7 @@ pub fn spend(calls: u32) {
 #[track_caller]
 fn overspent() {
     context::with(|context| context.budget.set(crate::sched::CALLS_PER_SLICE));
-    if let Some(thread) = crate::sched::Running::thread() {
+    if let Some(thread) = crate::sched::Running::thread().filter(|it| !it.is_unpreemptible()) {
         thread.yield_now(Wait::new(&"its next turn"));
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Idle {
     /// The scheduler's orders, as last read.
     is_asleep: Cell<bool>,
     latency: Cell<Option<Duration>>,
+    /// In a simulation, the deadline of the sleep that the last turn would have ended in.
+    pub(super) doze: Cell<Option<Option<Instant>>>,
 }
 
 impl Idle {
@@ -31,6 +33,7 @@ impl Idle {
             last_seen: Cell::new(Some(now)),
             is_asleep: Cell::new(false),
             latency: Cell::new(None),
+            doze: Cell::new(None),
         }
     }
 
@@ -118,6 +121,14 @@ impl Reactor {
         }
     }
 
+    /// A simulated reactor's time between steps is idle, unless it was left with work.
+    pub(super) fn resume_idle(&self) {
+        self.idle.doze.set(None);
+        self.idle
+            .last_seen
+            .update(|seen| seen.map(|_| clock::now()));
+    }
+
     /// Returns false if a poller keeps the reactor awake.
     fn sleep(&self, now: Instant, idle_for: Duration, next_check: Option<Instant>) -> bool {
         let mut plan = Plan::new(now, idle_for, self.idle.latency());
@@ -125,6 +136,11 @@ impl Reactor {
         plan.wake_by(next_check);
         if !self.pollers.plan_rest(self, &mut plan) || !self.groups.plan_rest(self, &mut plan) {
             return false;
+        }
+        if clock::is_virtual() {
+            self.idle.doze.set(Some(plan.wake_at));
+            self.doze();
+            return true;
         }
         let timeout = plan.wake_at.map(|at| at.saturating_duration_since(now));
         let has_work = || !self.inbound.borrow().is_empty();

@@ -13,6 +13,7 @@ pub(crate) mod plan;
 pub(crate) mod pollers;
 pub(crate) mod pulse;
 mod start;
+pub(crate) mod stepping;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -69,6 +70,13 @@ pub fn has_other_work() -> bool {
     })
 }
 
+/// Tells the caller's reactor from any other that exists, where an OS thread-local does not: a
+/// simulation's reactors share theirs. It is 0 on no reactor.
+#[inline]
+pub fn reactor_key() -> usize {
+    context::with_reactor(|reactor| reactor.map_or(0, |it| std::ptr::from_ref(it).addr()))
+}
+
 /// The longest back-off that the scheduler allows the caller's reactor, if it allows any.
 pub fn wake_latency() -> Option<Duration> {
     context::with_reactor(|reactor| reactor?.idle.latency())
@@ -117,19 +125,24 @@ impl Reactor {
     /// Runs until the runtime has stopped.
     pub(crate) fn run(&self) {
         context::enter(&self.core, Some(self), || {
-            loop {
-                let has_worked = self.turn();
-                if self.shared().life.is_stopping() && self.wind_down() {
-                    break;
-                }
-                if has_worked {
-                    self.leave_idle();
-                } else {
-                    self.rest();
-                }
-            }
+            while self.turn_and_rest().is_some() {}
         });
         self.pollers.clear();
+    }
+
+    /// Says whether there was anything to do, unless the runtime has stopped.
+    #[inline(always)]
+    fn turn_and_rest(&self) -> Option<bool> {
+        let has_worked = self.turn();
+        if self.shared().life.is_stopping() && self.wind_down() {
+            return None;
+        }
+        if has_worked {
+            self.leave_idle();
+        } else {
+            self.rest();
+        }
+        Some(has_worked)
     }
 
     /// One turn, as `docs/architecture.md` lists it. Says whether there was anything to do.

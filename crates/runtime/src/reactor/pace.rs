@@ -58,6 +58,10 @@ impl Pace {
         }
     }
 
+    pub(super) fn set_credit(&self, credit: u32) {
+        self.credit.set(credit);
+    }
+
     /// Idle time is no part of a turn.
     pub(super) fn note_idle(&self, now: Instant) {
         self.measured_from.set(now);

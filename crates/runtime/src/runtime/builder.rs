@@ -10,7 +10,7 @@ use crate::pool::seats::CACHED_SEATS;
 use crate::pool::stack::check_mapping_limit;
 use crate::sys::{affinity, memory};
 use crate::thread::check_stack_size;
-use crate::{Error, context};
+use crate::{Error, context, sim};
 
 /// Unwinding a panic and taking a signal each need several KiB.
 const LEAST_STACK: usize = 16 << 10;
@@ -127,11 +127,35 @@ impl RuntimeBuilder {
     /// If a setting is out of range, a CPU is not allowed, the pool cannot be guarded within
     /// `vm.max_map_count`, or the kernel refuses a thread or a descriptor.
     pub fn build(self) -> Result<Runtime, Error> {
-        self.build_with(launch::on_std_threads)
+        match sim::is_simulated() {
+            true => self
+                .build_simulated(sim::machine())
+                .map(|handle| Runtime { handle }),
+            false => self.build_with(launch::on_std_threads),
+        }
+    }
+
+    /// Idle reactors ask for tasks and sleep at once, and the simulator does the watchdog's work.
+    pub(crate) fn build_simulated(mut self, machine: usize) -> Result<Handle, Error> {
+        let cores = self.cores.take().unwrap_or_else(|| vec![0, 1]);
+        if cores.is_empty() {
+            return Err(Error::invalid("the number of reactors", 0, "at least 1"));
+        }
+        self.check(cores.len())?;
+        self.stack_size = self.stack_size.next_multiple_of(memory::page_size());
+        let settings = self
+            .idle_poll(Duration::ZERO)
+            .always_poll(false)
+            .stall_limit(None)
+            .find_deadlocks(false);
+        launch::simulate(settings, cores, machine)
     }
 
     #[doc(hidden)]
     pub fn build_with(mut self, launcher: impl launch::Launcher) -> Result<Runtime, Error> {
+        if sim::is_simulated() {
+            return Err(Error::NotSimulated { what: "SPDK" });
+        }
         let allowed = allowed_cpus()?;
         let cores = self.cores.take().unwrap_or_else(|| allowed.clone());
         if cores.is_empty() {
@@ -141,6 +165,9 @@ impl RuntimeBuilder {
             return Err(Error::CoreNotAllowed { core, allowed });
         }
         self.check(cores.len())?;
+        check_mapping_limit(
+            self.max_threads + (cores.len() - 1) * CACHED_SEATS.min(self.max_threads),
+        )?;
         self.stack_size = self.stack_size.next_multiple_of(memory::page_size());
         let handle: Handle = launch::start(self, cores, allowed, launcher)?;
         let runtime = Runtime { handle };
@@ -180,7 +207,7 @@ impl RuntimeBuilder {
         if self.max_blocking_threads == 0 {
             return Err(Error::invalid("max_blocking_threads", 0, "at least 1"));
         }
-        check_mapping_limit(self.max_threads + (reactors - 1) * CACHED_SEATS.min(self.max_threads))
+        Ok(())
     }
 }
 

@@ -28,6 +28,12 @@ pub fn spawn_unpinned(
     name: &str,
     body: impl FnOnce() + Send + 'static,
 ) -> std::io::Result<JoinHandle<()>> {
+    if runtime.shared().is_simulated {
+        return Err(Error::NotSimulated {
+            what: "an OS thread",
+        }
+        .into());
+    }
     let (cpus, builder) = (
         runtime.shared().allowed_cpus.clone(),
         thread::Builder::new(),

@@ -7,18 +7,27 @@ use std::panic;
 use std::sync::Once;
 
 use crate::sched::Running;
+use crate::sim::with_world;
 
 /// For a new OS thread only: std refuses to change the hook on one that is panicking.
-pub(super) fn install() {
+pub(crate) fn install() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let inner = panic::take_hook();
-        panic::set_hook(Box::new(move |info| match Running::thread() {
-            Some(thread) => thread.in_scheduler_context(|| {
-                introduce(thread);
-                inner(info);
-            }),
-            None => inner(info),
+        panic::set_hook(Box::new(move |info| {
+            with_world(|world| {
+                _ = world
+                    .first_panic
+                    .borrow_mut()
+                    .get_or_insert_with(|| format!("a thread {info}"))
+            });
+            match Running::thread() {
+                Some(thread) => thread.in_scheduler_context(|| {
+                    introduce(thread);
+                    inner(info);
+                }),
+                None => inner(info),
+            }
         }));
     });
 }

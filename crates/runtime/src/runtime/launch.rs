@@ -1,4 +1,4 @@
-//! Starts each reactor on its own pinned OS thread.
+//! Starts each reactor on its own pinned OS thread, or in a simulation.
 //!
 //! A reactor pins itself before it makes its lanes and its mailbox, so that they sit on its NUMA
 //! node. The launcher then deals out the lanes' other ends.
@@ -13,10 +13,11 @@ use crate::park::{Lock, Mailbox};
 use crate::pool::seats::Spare;
 use crate::reactor::Reactor;
 use crate::reactor::pulse::Pulse;
+use crate::sim::with_world;
 use crate::sys::overflow::{self, SignalStack};
 use crate::sys::{affinity, bell};
 use crate::task::Task;
-use crate::task_queue::{self, Producer};
+use crate::task_queue::{self, Consumer, Producer};
 use crate::{CancelToken, Error};
 
 /// What a reactor offers the others: its door, and one lane for each of them.
@@ -107,6 +108,20 @@ fn reactor_main(
         Ok(prepared) => prepared,
         Err(error) => return drop(offer.send(Err(error))),
     };
+    let (door, inbound, producers) = open_door(mailbox, reactors);
+    drop(offer.send(Ok((door, producers))));
+    let Ok((handle, outbound, spare)) = outfit.recv() else {
+        return;
+    };
+
+    let reactor = Reactor::new(index, handle.clone(), inbound, outbound, spare);
+    overflow::reporting(&signal_stack, || reactor.run());
+    drop(reactor);
+
+    handle.shared().note_exit();
+}
+
+fn open_door(mailbox: Mailbox, reactors: usize) -> (Door, Consumer<Task>, Vec<Producer<Task>>) {
     let (inbound, producers, tasks) = task_queue::new(reactors - 1);
     let door = Door {
         mailbox: Arc::new(mailbox),
@@ -117,20 +132,33 @@ fn reactor_main(
         pulse: Pulse::new(),
         probe: Lock::new(None),
     };
-    drop(offer.send(Ok((door, producers))));
-    let Ok((handle, outbound, spare)) = outfit.recv() else {
-        return;
-    };
+    (door, inbound, producers)
+}
 
-    let reactor = Reactor::new(index, handle.clone(), inbound, outbound, spare);
-    overflow::reporting(&signal_stack, || reactor.run());
-    drop(reactor);
-
-    let shared = handle.shared();
-    if shared.life.count_exit() {
-        shared.helpers.close();
-        shared.life.exited.set();
+/// Gives the reactors to the caller's simulation.
+pub(super) fn simulate(
+    settings: RuntimeBuilder,
+    cores: Vec<usize>,
+    machine: usize,
+) -> Result<Handle, Error> {
+    let (mut doors, mut queues, mut lanes) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in &cores {
+        let mailbox = Mailbox::new().map_err(|error| Error::os("make a mailbox", error))?;
+        let (door, inbound, producers) = open_door(mailbox, cores.len());
+        doors.push(door);
+        queues.push(inbound);
+        lanes.push(producers);
     }
+    let (handle, spare) = (
+        Handle::new(Shared::new(settings, cores, Vec::new(), doors)),
+        Arc::default(),
+    );
+    for (index, (inbound, outbound)) in queues.into_iter().zip(task_queue::deal(lanes)).enumerate()
+    {
+        let reactor = Reactor::new(index, handle.clone(), inbound, outbound, Arc::clone(&spare));
+        with_world(|world| world.add(reactor, machine));
+    }
+    Ok(handle)
 }
 
 fn prepare(index: usize, core: usize) -> Result<(Mailbox, SignalStack), Error> {

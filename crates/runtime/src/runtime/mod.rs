@@ -3,7 +3,7 @@
 mod builder;
 mod handle;
 mod helpers;
-mod hook;
+pub(crate) mod hook;
 mod launch;
 mod life;
 mod shared;

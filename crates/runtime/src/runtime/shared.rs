@@ -52,6 +52,7 @@ pub(crate) struct Shared {
     pub(crate) allowed_cpus: Vec<usize>,
     /// Some reactors share a CPU.
     pub(crate) is_crowded: bool,
+    pub(crate) is_simulated: bool,
     pub(crate) doors: Box<[Door]>,
     pub(crate) board: Board,
     pub(crate) pool: Arc<Permits>,
@@ -81,6 +82,7 @@ impl Shared {
         Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             is_crowded: (1..reactors).any(|index| cores[..index].contains(&cores[index])),
+            is_simulated: clock::is_virtual(),
             doors: doors.into(),
             board: Board::new(reactors),
             pool: Arc::new(Permits::new(settings.max_threads, reactors)),
@@ -114,6 +116,14 @@ impl Shared {
 
     pub(crate) fn nudge_all(&self) {
         self.doors.iter().for_each(|door| door.mailbox.nudge());
+    }
+
+    /// Follows the drop of a reactor.
+    pub(crate) fn note_exit(&self) {
+        if self.life.count_exit() {
+            self.helpers.close();
+            self.life.exited.set();
+        }
     }
 
     /// Counts the end of a task that no reactor ran.

@@ -36,7 +36,7 @@ impl Handle {
         if !is_inside && may_park() {
             return shared.await_exit(&wait);
         }
-        if is_first {
+        if is_first && !shared.is_simulated {
             let handle = self.clone();
             let watch = move || {
                 let shared = handle.shared();
@@ -54,12 +54,16 @@ impl Handle {
 }
 
 impl Shared {
-    fn begin_shutdown(&self) -> bool {
+    pub(crate) fn begin_shutdown(&self) -> bool {
         let is_first = self.life.begin_draining();
         if is_first {
             self.doors.iter().for_each(|door| door.token.cancel());
             // A thread that gets its token after this sees the phase, and cancels it itself.
-            let tokens = threads_of(self.id).filter_map(|thread| thread.details.token);
+            let mut threads = Vec::from_iter(threads_of(self.id));
+            threads.sort_by_key(|thread| thread.serial);
+            let tokens = threads
+                .into_iter()
+                .filter_map(|thread| thread.details.token);
             tokens.for_each(|token| token.cancel());
             self.office.close();
             self.nudge_all();

@@ -23,8 +23,8 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
+use super::Core;
 use super::spans::{self, Spans};
-use super::{CALLS_PER_SLICE, Core};
 use crate::park::{Parker, Wait};
 use crate::pool::stack::{Bounds, Stack};
 use crate::sys::unwind;
@@ -53,6 +53,7 @@ pub(crate) struct Fiber {
     stack: [AtomicUsize; 2],
     task: AtomicPtr<Header>,
     has_spawned: Cell<bool>,
+    is_unpreemptible: Cell<bool>,
     locals: Locals,
     spans: Spans,
 }
@@ -73,6 +74,7 @@ impl Fiber {
             task: AtomicPtr::default(),
             spans: Spans::default(),
             has_spawned: Cell::new(false),
+            is_unpreemptible: Cell::new(false),
             locals: Locals::default(),
         }
     }
@@ -164,7 +166,7 @@ impl Core {
         }
         context::with(|context| {
             context.current.set(Some(parker));
-            context.budget.set(CALLS_PER_SLICE);
+            context.budget.set(self.calls_per_slice.get());
         });
         let outcome = coroutine.resume(Order::Run);
         context::with(|context| context.current.set(None));
@@ -250,6 +252,15 @@ impl Running {
     pub(crate) fn with_header<R>(self, f: impl FnOnce(Option<&Header>) -> R) -> R {
         // SAFETY: `as_task` borrows the header while the pointer is set, further up this stack.
         f(unsafe { self.parker.fiber.task.load(Relaxed).as_ref() })
+    }
+
+    /// Whether the thread goes on when its budget is used up. Returns the former setting.
+    pub(crate) fn set_unpreemptible(self, is_unpreemptible: bool) -> bool {
+        self.parker.fiber.is_unpreemptible.replace(is_unpreemptible)
+    }
+
+    pub(crate) fn is_unpreemptible(self) -> bool {
+        self.parker.fiber.is_unpreemptible.get()
     }
 
     /// Records a spawn, and says whether it is this task's first.

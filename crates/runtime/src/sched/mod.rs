@@ -33,6 +33,8 @@ pub(crate) struct Core {
     /// Work of high priority has arrived since that work's step began.
     is_urgent: Cell<bool>,
     timers: RefCell<Timers>,
+    /// The simulator lowers this, to preempt threads.
+    pub(crate) calls_per_slice: Cell<i32>,
 }
 
 impl Core {
@@ -43,6 +45,7 @@ impl Core {
             credit: Cell::new(0),
             is_urgent: Cell::new(false),
             timers: RefCell::default(),
+            calls_per_slice: Cell::new(CALLS_PER_SLICE),
         }
     }
 

@@ -165,10 +165,10 @@ where
     // SAFETY: `F` and `T` are `Send`, and the caller vouches for their lifetimes.
     let (task, join) = unsafe { Task::new(closure, terms, None, Location::caller(), scope) };
     let shared = runtime.shared();
-    if shared.life.admit_outside(is_inside) {
-        shared.helpers.submit(runtime, task);
-    } else {
-        task.fail(Error::ShutDown);
+    match shared.life.admit_outside(is_inside) {
+        true if shared.is_simulated => shared.send(task, None),
+        true => shared.helpers.submit(runtime, task),
+        false => task.fail(Error::ShutDown),
     }
     join
 }

@@ -2,14 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
 
 use super::frame::{self, Frame, Place, Unparsed};
 use super::windows::Windows;
-use crate::wire::{LinkId, Sink, TRANSFER_BYTES, Transfer};
+use crate::wire::{LinkId, Sink, Socket, TRANSFER_BYTES, Transfer};
 use crate::{Error, Result};
 
 /// Our writes and the answers to the peer's reads, with room for packets. More means that the peer
@@ -19,9 +17,9 @@ const MOST_UNSENT: usize = 3 * TRANSFER_BYTES;
 const KEPT_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
-pub(super) struct Connection {
+pub(crate) struct Connection {
     /// From the end of the handshake until the link is closed.
-    pub(super) socket: Option<TcpStream>,
+    pub(crate) socket: Option<Socket>,
     /// The start of a frame.
     leftover: Vec<u8>,
     output: Vec<u8>,
@@ -34,10 +32,10 @@ pub(super) struct Connection {
     /// For each posted transfer, where a read's bytes go.
     awaited: VecDeque<Option<*mut [u8]>>,
     was_used: bool,
-    pub(super) is_dirty: bool,
-    pub(super) waits_for_room: bool,
+    pub(crate) is_dirty: bool,
+    pub(crate) waits_for_room: bool,
     /// The events that epoll has been asked for.
-    pub(super) interest: u32,
+    pub(crate) interest: u32,
 }
 
 // SAFETY: the memory behind `awaited` is lent to the connection, wherever that is.
@@ -48,11 +46,11 @@ fn violation(what: &str) -> Error {
 }
 
 impl Connection {
-    pub(super) fn unsent(&self) -> usize {
+    pub(crate) fn unsent(&self) -> usize {
         self.output.len() - self.taken
     }
 
-    pub(super) fn post_packet(&mut self, header: &[u8], body: &[u8]) {
+    pub(crate) fn post_packet(&mut self, header: &[u8], body: &[u8]) {
         frame::write_packet(&mut self.output, header, body);
         self.packet_ends
             .push_back(self.position + self.unsent() as u64);
@@ -60,7 +58,7 @@ impl Connection {
 
     /// # Safety
     /// As for `Wire::post_transfer`.
-    pub(super) unsafe fn post_transfer(
+    pub(crate) unsafe fn post_transfer(
         &mut self,
         Transfer {
             is_read,
@@ -81,10 +79,9 @@ impl Connection {
     }
 
     /// A failure is left for `receive` to find, after whatever the peer sent before it.
-    pub(super) fn flush(&mut self, link: LinkId, sink: &mut dyn Sink) {
+    pub(crate) fn flush(&mut self, link: LinkId, sink: &mut dyn Sink) {
         let Some(socket) = &self.socket else { return };
-        let count =
-            rustix::net::send(socket, &self.output[self.taken..], SendFlags::NOSIGNAL).unwrap_or(0);
+        let count = socket.send(&self.output[self.taken..]).unwrap_or(0);
         self.taken += count;
         self.position += count as u64;
         self.was_used = true;
@@ -102,7 +99,7 @@ impl Connection {
     }
 
     /// Reads once, through `scratch`, which is longer than any frame. Says whether anything came.
-    pub(super) fn receive(
+    pub(crate) fn receive(
         &mut self,
         link: LinkId,
         scratch: &mut [u8],
@@ -113,9 +110,9 @@ impl Connection {
             return Ok(false);
         };
         let (front, room) = scratch.split_at_mut(self.leftover.len());
-        let count = match rustix::net::recv(socket, room, RecvFlags::empty()) {
-            Ok((0, _)) => return Err(Error::down("it closed the connection")),
-            Ok((count, _)) => count,
+        let count = match socket.recv(room) {
+            Ok(0) => return Err(Error::down("it closed the connection")),
+            Ok(count) => count,
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(errno) => return Err(Error::down(errno)),
         };
@@ -186,7 +183,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn shrink_if_idle(&mut self) {
+    pub(crate) fn shrink_if_idle(&mut self) {
         if !std::mem::take(&mut self.was_used) {
             self.output.shrink_to(KEPT_BYTES);
             self.leftover.shrink_to(KEPT_BYTES);

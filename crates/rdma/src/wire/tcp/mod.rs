@@ -1,28 +1,30 @@
 //! The tcp transport: the poller does in software what an adapter would.
 #![allow(unsafe_code)]
 
-mod connection;
+pub(super) mod connection;
 pub(crate) mod frame;
-mod windows;
+pub(super) mod windows;
 
-use std::net::{IpAddr, TcpStream};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use connection::Connection;
 use rmi_io::raw::Region;
+use rmi_runtime::raw::sim::is_simulated;
 use rmi_runtime::raw::{has_other_work, now};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use windows::Windows;
 
-use super::{Endpoint, Fabric, LinkId, Sink, Transfer, Window, Wire, vacancy};
+use super::sim::SimulatedWire;
+use super::{Endpoint, Fabric, LinkId, Sink, Socket, Transfer, Window, Wire, vacancy};
 use crate::{Access, Error, Result, Transport};
 
 /// Invariant 8.
 const LINKS_PER_TURN: usize = 16;
-const BYTES_PER_READ: usize = 256 << 10;
+pub(super) const BYTES_PER_READ: usize = 256 << 10;
 /// A reactor that has other work makes the system call only this often.
 const BUSY_PERIOD: Duration = Duration::from_micros(20);
 /// A link that receives this often in a row leaves the epoll set and is read in every poll, which
@@ -43,6 +45,9 @@ impl Fabric for TcpFabric {
     }
 
     fn new_wire(&self, doorbell: Option<BorrowedFd<'_>>) -> Result<Box<dyn Wire>> {
+        if is_simulated() {
+            return Ok(Box::new(SimulatedWire::new(Arc::clone(&self.0))));
+        }
         let failed =
             |errno| Error::unavailable(format!("could not make an epoll instance: {errno}"));
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
@@ -202,7 +207,7 @@ impl Wire for TcpWire {
         Ok(())
     }
 
-    fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()> {
+    fn start(&mut self, link: LinkId, socket: Socket) -> Result<()> {
         self.soil(link).socket = Some(socket);
         self.sockets += 1;
         Ok(())
@@ -308,7 +313,7 @@ impl Wire for TcpWire {
         self.dirty.is_empty() && self.closed.is_empty()
     }
 
-    fn events(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+    fn events(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
     }
 }

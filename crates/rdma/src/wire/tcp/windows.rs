@@ -32,7 +32,7 @@ struct Panes {
     last_key: u32,
 }
 
-pub(super) struct Windows(Monitor<Panes>);
+pub(crate) struct Windows(Monitor<Panes>);
 
 impl Default for Windows {
     fn default() -> Self {
@@ -43,7 +43,7 @@ impl Default for Windows {
 impl Windows {
     /// # Safety
     /// As for `Fabric::expose`.
-    pub(super) unsafe fn open(
+    pub(crate) unsafe fn open(
         self: &Arc<Self>,
         bytes: *mut [u8],
         address: u64,
@@ -88,14 +88,14 @@ impl Windows {
         Some(())
     }
 
-    pub(super) fn read(&self, place: Place, len: usize, f: impl FnOnce(&[u8])) -> Option<()> {
+    pub(crate) fn read(&self, place: Place, len: usize, f: impl FnOnce(&[u8])) -> Option<()> {
         self.reach(place, len, Access::Read, |first| {
             // SAFETY: the window is open and the bytes lie in it. Only peers write them, under the lock.
             f(unsafe { slice::from_raw_parts(first, len) })
         })
     }
 
-    pub(super) fn write(&self, place: Place, bytes: &[u8]) -> Option<()> {
+    pub(crate) fn write(&self, place: Place, bytes: &[u8]) -> Option<()> {
         // SAFETY: the window is open and writable, so only peers use its bytes, under the lock.
         let copy =
             |first: *mut u8| unsafe { first.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };

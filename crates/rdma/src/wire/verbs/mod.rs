@@ -15,7 +15,7 @@ mod sys;
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Shutdown, TcpStream};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +30,7 @@ use rmi_io::raw::{Region, origin};
 use rustix::event::{Timespec, epoll};
 use sys::{ibv_wc_status, ibv_wr_opcode};
 
-use super::{Endpoint, LinkId, PACKET_BYTES, Sink, Transfer, Wire, vacancy};
+use super::{Endpoint, LinkId, PACKET_BYTES, Sink, Socket, Transfer, Wire, vacancy};
 use crate::{Error, Result};
 
 /// For each port (invariant 8).
@@ -135,7 +135,7 @@ impl VerbsWire {
         if let Some(socket) = self.pair(link).socket.take() {
             // A forked child may hold the descriptor for a while.
             let _ = epoll::delete(&self.epoll, &socket);
-            drop(socket.shutdown(Shutdown::Both));
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
         }
     }
 
@@ -219,7 +219,7 @@ impl Wire for VerbsWire {
         )
     }
 
-    fn start(&mut self, link: LinkId, socket: TcpStream) -> Result<()> {
+    fn start(&mut self, link: LinkId, socket: Socket) -> Result<()> {
         epoll::add(
             &self.epoll,
             &socket,
@@ -389,7 +389,7 @@ impl Wire for VerbsWire {
             })
     }
 
-    fn events(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+    fn events(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
     }
 }

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
 use std::time::Duration;
 
 use rmi_io::IoBuf;
@@ -13,6 +12,7 @@ use super::sys::{
 };
 use crate::control::random;
 use crate::wire::Endpoint;
+use crate::wire::Socket;
 use crate::{Error, Port, Result};
 
 pub(super) const MOST_INLINE: usize = 192;
@@ -38,7 +38,7 @@ pub(super) struct Pair {
     pub(super) chain: *mut sys::ibv_send_wr,
     /// The handshake's. It carries nothing, but its end tells the other side at once that this pair
     /// has been closed, or its process has died.
-    pub(super) socket: Option<TcpStream>,
+    pub(super) socket: Option<Socket>,
     pub(super) ticks_since_close: Option<u32>,
 }
 

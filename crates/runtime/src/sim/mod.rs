@@ -1,0 +1,66 @@
+//! The core of the simulator: real reactors that take turns on one OS thread, in virtual time.
+//! `rmi::sim` is its face.
+
+mod driver;
+mod world;
+
+use std::any::{Any, TypeId};
+use std::rc::Rc;
+use std::time::Instant;
+
+pub use driver::{Limits, drive};
+pub(crate) use world::{World, with_world};
+
+use crate::sched::Running;
+use crate::{Error, Handle, RuntimeBuilder, clock};
+
+/// Whether the caller is in a simulation.
+#[inline]
+pub fn is_simulated() -> bool {
+    clock::is_virtual()
+}
+
+/// The machine of the calling thread or poller. A simulation begins on machine 0.
+pub fn machine() -> usize {
+    with_world(|world| world.machine.get()).unwrap_or(0)
+}
+
+/// Starts a runtime on a machine. The caller is in a simulation.
+pub fn start_on(machine: usize, settings: RuntimeBuilder) -> Result<Handle, Error> {
+    settings.build_simulated(machine)
+}
+
+/// Stops a machine's runtimes for good, and leaks them (invariant 5). It is not the caller's.
+pub fn halt(machine: usize) {
+    with_world(|world| world.halt(machine));
+}
+
+/// Has every reactor that has pollers poll them at `time`. It stands for a readable descriptor.
+pub fn poll_at(time: Instant) {
+    with_world(|world| world.poll_at(time));
+}
+
+/// The simulation's one value of a type.
+pub fn local<T: Default + Any>() -> Option<Rc<T>> {
+    with_world(|world| {
+        let mut locals = world.locals.borrow_mut();
+        let value = locals
+            .entry(TypeId::of::<T>())
+            .or_insert_with(|| Rc::new(T::default()));
+        Rc::clone(value).downcast().ok()
+    })?
+}
+
+/// Runs `f`, in which the calling thread switches only if it has to wait. A crash cannot then leave
+/// it holding a lock that outlives its machine.
+pub fn without_preemption<R>(f: impl FnOnce() -> R) -> R {
+    struct Restore(Option<(Running, bool)>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            self.0
+                .inspect(|&(thread, was)| _ = thread.set_unpreemptible(was));
+        }
+    }
+    let _restore = Restore(Running::thread().map(|it| (it, it.set_unpreemptible(true))));
+    f()
+}

@@ -1,0 +1,129 @@
+//! Simulated disks.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use rmi_block::block::{
+    BlockDevice, DeviceId, Fault, FaultyDevice, Info, MemoryDevice, Result, WriteOptions,
+    ZeroOptions,
+};
+use rmi_io::{Bufs, BufsMut};
+use rmi_runtime::raw::random_below;
+use rmi_runtime::raw::sim::without_preemption;
+
+const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// A [`Machine`](crate::Machine)'s disk: a `FaultyDevice` in memory, whose requests take a while and
+/// so overtake each other. Clones are the same disk.
+#[derive(Clone)]
+pub struct Disk(Arc<Parts>);
+
+struct Parts {
+    device: FaultyDevice<MemoryDevice>,
+    delay: Mutex<RangeInclusive<Duration>>,
+}
+
+#[track_caller]
+pub(crate) fn checked(delay: RangeInclusive<Duration>) -> RangeInclusive<Duration> {
+    assert!(
+        !delay.is_empty() && *delay.end() <= LONGEST_DELAY,
+        "the delay {delay:?} is an empty range, or over a year"
+    );
+    delay
+}
+
+impl Disk {
+    #[track_caller]
+    pub(crate) fn new(name: &str, size: u64, block_size: u32) -> Self {
+        let memory = match MemoryDevice::new(size, block_size) {
+            Ok(memory) => memory.with_id(DeviceId::from_name(name)),
+            Err(error) => panic!("disk {name} could not be made: {error}"),
+        };
+        Self(Arc::new(Parts {
+            device: FaultyDevice::new(memory, crate::random(0..u64::MAX)),
+            delay: Mutex::new(Duration::from_micros(10)..=Duration::from_micros(200)),
+        }))
+    }
+
+    /// Sets the range of a request's time. The default is 10 to 200 µs.
+    #[track_caller]
+    pub fn set_delay(&self, delay: RangeInclusive<Duration>) {
+        *self.0.delay.lock().unwrap_or_else(PoisonError::into_inner) = checked(delay);
+    }
+
+    /// Adds a fault: errors, delays, corruption or a power cut.
+    pub fn inject(&self, fault: Fault) {
+        without_preemption(|| self.0.device.inject(fault));
+    }
+
+    /// Removes every fault.
+    pub fn clear_faults(&self) {
+        without_preemption(|| self.0.device.clear_faults());
+    }
+
+    /// Cuts the power of the disk alone. What was not flushed is lost, kept or torn, and requests
+    /// fail until the power is restored.
+    pub fn cut_power(&self) {
+        without_preemption(|| self.0.device.cut_power()).expect("memory does not fail");
+    }
+
+    /// Ends a power cut.
+    pub fn restore_power(&self) {
+        without_preemption(|| self.0.device.restore_power());
+    }
+
+    /// The request takes effect at some moment of its time.
+    fn request(&self, act: impl FnOnce(&FaultyDevice<MemoryDevice>) -> Result<()>) -> Result<()> {
+        let share = || random_below(1025) as f64 / 1024.0;
+        let delay = self
+            .0
+            .delay
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        let time = *delay.start() + (*delay.end() - *delay.start()).mul_f64(share());
+        let before = time.mul_f64(share());
+        rmi_runtime::sleep(before);
+        let outcome = without_preemption(|| act(&self.0.device));
+        rmi_runtime::sleep(time.saturating_sub(before));
+        outcome
+    }
+}
+
+impl BlockDevice for Disk {
+    fn info(&self) -> Info {
+        self.0.device.info()
+    }
+
+    fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        self.request(|device| device.read(offset, into))
+    }
+
+    fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
+        self.request(|device| device.write(offset, from, options))
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.request(|device| device.flush())
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> Result<()> {
+        self.request(|device| device.discard(offset, len))
+    }
+
+    fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.request(|device| device.write_zeroes(offset, len, options))
+    }
+
+    fn reset(&self) -> Result<()> {
+        self.request(|device| device.reset())
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Disk").field(&self.info()).finish()
+    }
+}

@@ -1,0 +1,178 @@
+//! Simulated machines.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use rmi_rdma::raw::Network;
+use rmi_runtime::raw::sim;
+use rmi_runtime::{JoinHandle, Runtime, RuntimeBuilder};
+
+use crate::{Disk, assert_simulated};
+
+/// A computer in a simulation, with runtimes, disks and an address. Clones are the same machine.
+///
+/// `rmi::rdma` reaches it by its name or its address, as in `"left:7000"`. No method parks, and each
+/// panics outside the simulation that the machine was made in.
+#[derive(Clone)]
+pub struct Machine {
+    number: usize,
+    name: Arc<str>,
+    disks: Arc<Mutex<Vec<Disk>>>,
+    /// Its simulation's.
+    os_thread: ThreadId,
+}
+
+impl Machine {
+    /// Adds a machine, on which nothing runs yet.
+    ///
+    /// # Panics
+    /// If the name is taken. That of the main thread's machine is `main`.
+    #[track_caller]
+    pub fn new(name: &str) -> Self {
+        assert_simulated("Machine::new");
+        let Some(number) = Network::get().and_then(|network| network.add_machine(name)) else {
+            panic!("the simulation has a machine `{name}` already");
+        };
+        Self {
+            number,
+            name: name.into(),
+            disks: Arc::default(),
+            os_thread: thread::current().id(),
+        }
+    }
+
+    #[track_caller]
+    fn network(&self) -> Rc<Network> {
+        match Network::get().filter(|_| thread::current().id() == self.os_thread) {
+            Some(network) => network,
+            None => panic!("machine `{}` was used outside its simulation", self.name),
+        }
+    }
+
+    fn disks(&self) -> MutexGuard<'_, Vec<Disk>> {
+        self.disks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Its address, which it keeps across crashes.
+    pub fn address(&self) -> IpAddr {
+        Network::address_of(self.number)
+    }
+
+    /// Gives it a disk of zeroes, which outlasts its crashes.
+    ///
+    /// # Panics
+    /// If `MemoryDevice` refuses the size or the block size.
+    #[track_caller]
+    pub fn add_disk(&self, size: u64, block_size: u32) -> Disk {
+        drop(self.network());
+        let disk = Disk::new(
+            &format!("{}/{}", self.name, self.disks().len()),
+            size,
+            block_size,
+        );
+        self.disks().push(disk.clone());
+        disk
+    }
+
+    /// Starts a runtime of `reactors` on it, and `main` as a thread of that. After a crash, this is
+    /// the restart. The runtime goes on when `main` has returned.
+    ///
+    /// # Panics
+    /// If `reactors` is 0.
+    #[track_caller]
+    pub fn start<F, T>(&self, reactors: usize, main: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.start_with(Runtime::builder().cores(0..reactors), main)
+    }
+
+    /// Like [`start`](Self::start), with these settings.
+    ///
+    /// # Panics
+    /// If a setting is out of range.
+    #[track_caller]
+    pub fn start_with<F, T>(&self, runtime: RuntimeBuilder, main: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.network().set_down(self.number, false);
+        match sim::start_on(self.number, runtime) {
+            Ok(runtime) => runtime.spawn(main),
+            Err(error) => panic!("machine `{}` could not start: {error}", self.name),
+        }
+    }
+
+    /// Cuts its power. Its threads stop where they are, and no destructor runs, so joining one waits
+    /// for ever, and their memory is leaked. Its disks lose, keep or tear what was not flushed. Its
+    /// peers hear nothing until it is started again.
+    ///
+    /// # Panics
+    /// If the caller is on this machine.
+    #[track_caller]
+    pub fn crash(&self) {
+        let network = self.network();
+        assert!(
+            sim::machine() != self.number,
+            "machine `{}` cannot crash itself; do that from the main thread",
+            self.name
+        );
+        network.set_down(self.number, true);
+        sim::halt(self.number);
+        let disks = self.disks().clone();
+        for disk in disks {
+            disk.cut_power();
+            disk.restore_power();
+        }
+    }
+
+    /// Holds back all traffic between the two, in both directions, until [`heal`](Self::heal).
+    #[track_caller]
+    pub fn partition(&self, other: &Self) {
+        self.both_ways(other, |network, from, to| network.set_cut(from, to, true));
+    }
+
+    /// Holds back only what this machine sends to `other`.
+    #[track_caller]
+    pub fn mute(&self, other: &Self) {
+        drop(other.network());
+        self.network().set_cut(self.number, other.number, true);
+    }
+
+    /// Ends a partition. What was held back on connections that are still open then arrives.
+    #[track_caller]
+    pub fn heal(&self, other: &Self) {
+        self.both_ways(other, |network, from, to| network.set_cut(from, to, false));
+    }
+
+    /// Sets the range of the one-way delay between the two. The default is 5 to 50 µs.
+    #[track_caller]
+    pub fn set_delay(&self, other: &Self, delay: RangeInclusive<Duration>) {
+        let delay = crate::disk::checked(delay);
+        self.both_ways(other, |network, from, to| {
+            network.set_delay(from, to, delay.clone())
+        });
+    }
+
+    #[track_caller]
+    fn both_ways(&self, other: &Self, change: impl Fn(&Network, usize, usize)) {
+        change(&self.network(), self.number, other.number);
+        change(&other.network(), other.number, self.number);
+    }
+}
+
+impl fmt::Debug for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Machine")
+            .field("name", &self.name)
+            .field("address", &self.address())
+            .finish()
+    }
+}

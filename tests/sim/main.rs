@@ -1,0 +1,8 @@
+//! The simulator, and the runtime under it.
+
+mod bugs;
+mod machines;
+mod runtime;
+#[allow(dead_code, reason = "each suite uses a part")]
+#[path = "../api/support.rs"]
+mod support;
