@@ -104,6 +104,26 @@ fn a_second_read_behind_a_writer() {
 }
 
 #[test]
+fn a_crowd_of_readers_that_all_want_to_write() {
+    static ALL: Barrier = Barrier::new(2000);
+    let plant = || {
+        (0..2000).for_each(|_| {
+            drop(start("greedy", || {
+                drop((TABLE.read(), ALL.wait(), TABLE.write()))
+            }))
+        })
+    };
+    rmi_testkit::alone(|| {
+        let (builder, reports) = reporting(builder(2));
+        let runtime = builder.build().unwrap();
+        runtime.spawn(plant);
+        assert_mentions(reports.recv().unwrap(), &["'greedy'", "RwLock::write"]);
+        assert!(runtime.handle().dump().unwrap().deadlocks.len() <= 2000);
+        std::process::exit(0);
+    });
+}
+
+#[test]
 fn an_os_thread_in_the_cycle() {
     let plant = || {
         let runtime = Handle::current();
@@ -116,7 +136,7 @@ fn an_os_thread_in_the_cycle() {
 fn waits_that_something_can_still_end_are_not_reported() {
     let (builder, reports) = reporting(builder(2));
     run_with(builder, || {
-        let (locks, table) = (&[(); 6].map(Mutex::new), &RwLock::new(()));
+        let (locks, table) = (&[(); 7].map(Mutex::new), &RwLock::new(()));
         let (pair, is_over) = (&Barrier::new(2), &AtomicBool::new(false));
         let (sender, from_outside) = queue::bounded(0);
         std::thread::spawn(move || (std::thread::sleep(QUIET), sender.send(())));
@@ -146,6 +166,14 @@ fn waits_that_something_can_still_end_are_not_reported() {
                     }
                 });
             }
+            // A guard that was dropped in scheduler context.
+            s.spawn(move || {
+                let (guard, done) = (locks[6].lock(), rmi::sync::LocalIVar::new());
+                done.read_with(|| drop((guard, done.write(()))));
+                s.spawn_local(move || drop((locks[6].lock(), rmi::sleep(QUIET))));
+                settle();
+                drop(locks[6].lock());
+            });
             // A guard that a neighbour has dropped.
             s.spawn(move || {
                 let guard = Rc::new(locks[5].lock());

@@ -215,3 +215,16 @@ fn what_is_not_simulated_is_refused() {
         &["outside its simulation"],
     );
 }
+
+#[test]
+fn a_thread_local_that_a_leaked_thread_borrows_is_never_dropped() {
+    std::thread_local!(static LENT: std::cell::OnceCell<Counted> = const { std::cell::OnceCell::new() });
+    let (_limit, drops) = (time_limit(), Drops::default());
+    let value = drops.value();
+    let lend = || LENT.with(|lent| (lent.set(value).is_ok(), rmi::thread::park()).1);
+    std::thread::spawn(|| Simulation::new().run(0, lend).unwrap_err())
+        .join()
+        .unwrap();
+    std::thread::sleep(SHORT * 10);
+    assert_eq!(drops.count(), 0);
+}

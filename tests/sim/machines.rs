@@ -52,7 +52,14 @@ fn a_crash_runs_no_destructor_and_keeps_only_what_was_flushed() {
     let failure = Simulation::new()
         .try_check(|| crash_a_counter(false))
         .unwrap_err();
-    assert_mentions(failure, &["a promised write was lost"]);
+    assert_mentions(
+        failure,
+        &[
+            "a promised write was lost",
+            "on machine `store`, thread",
+            "`store` crashed at",
+        ],
+    );
 }
 
 #[test]
@@ -88,7 +95,7 @@ fn serve(disk: Disk) {
             .read(&RemoteBuf::from_bytes(&request)?, 0, &mut page)?;
         disk.write(0, page.bufs(), WriteOptions::new().with_fua(true))
             .unwrap();
-        Ok(vec![page[0]].into())
+        Ok(vec![page[0]])
     };
     node.serve(STORE, store).unwrap();
     CancelToken::current().wait();
@@ -96,7 +103,7 @@ fn serve(disk: Disk) {
 
 /// Returns when each step ended.
 fn survive_a_partition_and_a_crash(reactors: usize) -> Vec<Duration> {
-    let (client, server) = (Machine::new("client"), Machine::new("server"));
+    let (client, server) = (Machine::main(), Machine::new("server"));
     let disk = server.add_disk(1 << 20, 512);
     let boot = {
         let (server, disk) = (server.clone(), disk.clone());

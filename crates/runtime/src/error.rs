@@ -106,7 +106,7 @@ pub enum Error {
 
     /// A thread or a poller has held its reactor past the
     /// [limit](crate::RuntimeBuilder::stall_limit). The runtime
-    /// [reports](crate::RuntimeBuilder::on_report) this, once a minute for the same code.
+    /// [reports](crate::RuntimeBuilder::on_report) this, at most ten times a minute.
     #[error(
         "stall: {culprit} has held reactor {reactor} for over {limit:?}, {}{}",
         if *.is_blocked {

@@ -81,7 +81,7 @@ pub mod raw {
     /// The simulator's core.
     pub mod sim {
         pub use crate::sim::{
-            Limits, drive, halt, is_simulated, local, machine, poll_at, start_on,
+            Limits, drive, halt, has_leaked, is_simulated, local, machine, poll_at, start_on,
             without_preemption,
         };
     }

@@ -23,6 +23,7 @@
 //! ```
 
 mod disk;
+mod host;
 mod machine;
 mod simulation;
 

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use rmi_rdma::raw::Network;
@@ -23,8 +22,23 @@ pub struct Machine {
     number: usize,
     name: Arc<str>,
     disks: Arc<Mutex<Vec<Disk>>>,
-    /// Its simulation's.
-    os_thread: ThreadId,
+    run: Arc<Run>,
+}
+
+/// Each run of a simulation has one.
+#[derive(Default)]
+struct Run;
+
+struct Main(Machine);
+
+impl Default for Main {
+    fn default() -> Self {
+        Self(Machine::numbered(0, "main"))
+    }
+}
+
+fn present_run() -> Option<Arc<Run>> {
+    sim::local::<Arc<Run>>().as_deref().cloned()
 }
 
 impl Machine {
@@ -38,17 +52,33 @@ impl Machine {
         let Some(number) = Network::get().and_then(|network| network.add_machine(name)) else {
             panic!("the simulation has a machine `{name}` already");
         };
+        Self::numbered(number, name)
+    }
+
+    /// The machine of the main thread, which can be cut off, and cannot crash.
+    #[track_caller]
+    pub fn main() -> Self {
+        assert_simulated("Machine::main");
+        sim::local::<Main>()
+            .expect("this is a simulation")
+            .0
+            .clone()
+    }
+
+    fn numbered(number: usize, name: &str) -> Self {
         Self {
             number,
             name: name.into(),
             disks: Arc::default(),
-            os_thread: thread::current().id(),
+            run: present_run().unwrap_or_default(),
         }
     }
 
     #[track_caller]
     fn network(&self) -> Rc<Network> {
-        match Network::get().filter(|_| thread::current().id() == self.os_thread) {
+        match Network::get()
+            .filter(|_| present_run().is_some_and(|run| Arc::ptr_eq(&run, &self.run)))
+        {
             Some(network) => network,
             None => panic!("machine `{}` was used outside its simulation", self.name),
         }
@@ -115,7 +145,7 @@ impl Machine {
     /// peers hear nothing until it is started again.
     ///
     /// # Panics
-    /// If the caller is on this machine.
+    /// If the caller or the main thread is on this machine.
     #[track_caller]
     pub fn crash(&self) {
         let network = self.network();
@@ -124,6 +154,7 @@ impl Machine {
             "machine `{}` cannot crash itself; do that from the main thread",
             self.name
         );
+        assert!(self.number != 0, "the main thread's machine cannot crash");
         network.set_down(self.number, true);
         sim::halt(self.number);
         let disks = self.disks().clone();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, panic, thread};
+use std::{env, fmt};
 
 use rmi_rdma::raw::Network;
 use rmi_runtime::raw::sim::{Limits, drive};
@@ -103,22 +103,17 @@ impl Simulation {
                 .map(|it| it.name_of(machine))
                 .unwrap_or_default()
         };
-        // A new OS thread, so that nothing in its local storage passes from one seed to the next.
-        let builder = thread::Builder::new()
-            .name(format!("seed {seed}"))
-            .stack_size(8 << 20);
         let Self {
             runtime, limits, ..
         } = self.clone();
-        let outcome = match builder.spawn(move || drive(seed, runtime, &limits, name_of, main)) {
-            Ok(os_thread) => os_thread
-                .join()
-                .unwrap_or_else(|payload| panic::resume_unwind(payload)),
-            Err(error) => Err((
+        let outcome = crate::host::run(move || drive(seed, runtime, &limits, name_of, main));
+        let unstarted = |error| {
+            Err((
                 format!("its OS thread could not start: {error}"),
                 String::new(),
-            )),
+            ))
         };
+        let outcome = outcome.unwrap_or_else(unstarted);
         outcome.map_err(|(cause, dump)| Failure { seed, cause, dump })
     }
 

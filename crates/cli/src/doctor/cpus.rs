@@ -88,7 +88,7 @@ pub(super) fn interrupts(host: &Host) -> Finding {
     );
     match () {
         () if table.is_empty() => Level::Note.finding("/proc/interrupts cannot be read", "run this on the host itself, not in a container"),
-        () if numbers.is_empty() => ok("no device's go to the reactors' CPUs"),
+        () if numbers.is_empty() => ok("no device interrupt goes to the reactors' CPUs"),
         () if others.is_empty() => Level::Note.finding(found, "leave a CPU out of the reactors' for them"),
         () => Level::Warning.finding(found, format!("for each, `echo {others} >/proc/irq/N/smp_affinity_list`; and keep irqbalance off those CPUs")),
     }

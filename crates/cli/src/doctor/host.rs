@@ -42,7 +42,7 @@ impl Host {
         if host.allowed.is_empty() {
             let status = root.join("proc/self/status");
             return Err(Failure::Usage(format!(
-                "{} does not list the allowed CPUs",
+                "{} is missing, or does not list the allowed CPUs",
                 status.display()
             )));
         }

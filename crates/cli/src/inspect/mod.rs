@@ -6,13 +6,15 @@ pub mod top;
 
 use std::fs;
 use std::io::{self, BufReader, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
 use rmi::debug::{ControlSocket, Dump};
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 
 use crate::{Failure, failed};
@@ -98,7 +100,21 @@ fn only_socket() -> Result<PathBuf, Failure> {
 
 fn ask<T: DeserializeOwned>(socket: &Path, request: &str) -> Result<T, Failure> {
     let exchange = || -> io::Result<T> {
+        if !fs::metadata(socket)?.file_type().is_socket() {
+            return Err(io::Error::other("it is not a socket"));
+        }
         let mut stream = UnixStream::connect(socket)?;
+        // Another user could have made the folder first.
+        let (server, user) = (socket_peercred(&stream)?, geteuid());
+        if server.uid != user && !user.is_root() {
+            return Err(io::Error::other("another user's process has it"));
+        }
+        let status = fs::read_to_string(format!("/proc/{}/status", server.pid.as_raw_pid()));
+        if status.is_ok_and(|it| it.to_lowercase().contains("\nstate:\tt ")) {
+            return Err(io::Error::other(
+                "its process is stopped, by a signal or a debugger",
+            ));
+        }
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all(format!("{request}\n").as_bytes())?;
         Ok(serde_json::from_reader(BufReader::new(stream))?)

@@ -104,7 +104,7 @@ impl View {
                         "CPU",
                         "load",
                         "sleep",
-                        "state",
+                        "scheduler",
                         "delay",
                         "threads",
                         "waiting",

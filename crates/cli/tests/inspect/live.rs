@@ -42,6 +42,15 @@ fn a_server_is_dumped_by_its_id_alone_and_on_sigquit() {
         fs::metadata(place.control()).unwrap().permissions().mode() & 0o777,
         0o700
     );
+    assert_mentions(&refusal(&place, "dump ."), &["not a socket"]);
+    server.signal(Signal::STOP);
+    eventually(|| {
+        fs::read_to_string(format!("/proc/{id}/status"))
+            .unwrap()
+            .contains("(stopped)")
+    });
+    assert_mentions(&refusal(&place, "dump"), &["is stopped"]);
+    server.signal(Signal::CONT);
     server.signal(Signal::QUIT);
     eventually(|| server.log().contains("peak stack use"));
     server.stop();

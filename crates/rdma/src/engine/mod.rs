@@ -126,7 +126,8 @@ impl Engine {
             engines
                 .borrow()
                 .iter()
-                .find(|it| Arc::ptr_eq(&it.node, node) && it.reactor_key == reactor_key())
+                // From the back, since simulated crashes leave engines behind.
+                .rfind(|it| Arc::ptr_eq(&it.node, node) && it.reactor_key == reactor_key())
                 .cloned()
         };
         ENGINES.try_with(find).ok()?

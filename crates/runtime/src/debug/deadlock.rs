@@ -73,6 +73,20 @@ impl Search {
 
     /// The cycles that have a thread of this runtime.
     pub(super) fn run(&mut self, runtime: u64) -> Vec<Cycle> {
+        let first = self.look(runtime);
+        if first.is_empty() {
+            return first;
+        }
+        // The first look can miss a waiter with a deadline that was joining a line just then.
+        let key = |(it, _): &(Waiter, Hold)| (std::ptr::from_ref(it.parker), it.number);
+        let seen =
+            std::collections::HashSet::<_>::from_iter(first.iter().flat_map(|it| &it.0).map(key));
+        let mut cycles = self.look(runtime);
+        cycles.retain(|cycle| cycle.0.iter().all(|step| seen.contains(&key(step))));
+        cycles
+    }
+
+    fn look(&mut self, runtime: u64) -> Vec<Cycle> {
         self.read_threads();
         let mut cycles = Vec::new();
         for first in 0..self.waiters.len() {
@@ -183,6 +197,10 @@ impl Search {
                                     .map(|&(it, next)| (self.waiters[it], self.holds[next - 1]))
                                     .collect(),
                             ));
+                            // One cycle for each thread at most. Readers that all want to write have millions.
+                            for (waiter, _) in self.path.drain(..) {
+                                self.waiters[waiter].mark = Mark::Done;
+                            }
                         }
                         Mark::Done => {}
                     }

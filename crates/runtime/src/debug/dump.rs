@@ -11,9 +11,10 @@ use super::deadlock::Search;
 use super::frames::{Frame, Symbols};
 use crate::park::{Latch, Parker, Summary, Wait, assert_may_park, is_os_thread};
 use crate::reactor::inspection::Inspection;
-use crate::runtime::{Shared, spawn_unpinned};
+use crate::reactor::pulse::Holder;
+use crate::runtime::{Door, Shared, spawn_unpinned};
 use crate::sys::{contain, memory};
-use crate::{Error, Handle, Thread, clock};
+use crate::{Error, Handle, Thread};
 
 /// A reactor that traces no thread for this long is taken to be stuck.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -169,8 +170,7 @@ pub(crate) fn take(shared: &Shared, after_asking: impl FnOnce()) -> Dump {
     let holders = Vec::from_iter(shared.doors.iter().zip(&inspections).map(
         |(door, inspection)| {
             let is_stuck = std::iter::from_fn(|| inspection.waiting.pop()).count() > 0;
-            (is_stuck && !shared.life.exited.is_set())
-                .then(|| door.pulse.holder().unwrap_or_default())
+            (is_stuck && !shared.life.exited.is_set()).then(|| holder_of(door))
         },
     ));
     for (reactor, holder) in holders.into_iter().enumerate() {
@@ -191,11 +191,27 @@ pub(crate) fn take(shared: &Shared, after_asking: impl FnOnce()) -> Dump {
             taker.dump.stuck_reactors.push(reactor);
             match holder.thread {
                 Some(parker) => taker.add_untraced(parker, ThreadState::Running, &holder.addresses),
+                None if holder.addresses.is_empty() => {}
                 None => taker.add_poller(reactor, holder.poller, &holder.addresses),
             }
         }
     }
     taker.dump
+}
+
+/// Empty for a reactor that only waits for a CPU, and so may be anywhere.
+fn holder_of(door: &Door) -> Holder {
+    const PAUSE: Duration = Duration::from_millis(10);
+    let (os_thread, beats) = (&door.pulse.os_thread, door.mailbox.beats());
+    let began = os_thread.cpu_time();
+    let is_held = |_| {
+        thread::sleep(PAUSE);
+        os_thread.is_blocked() || os_thread.cpu_time() > began + PAUSE / 10
+    };
+    let holder = (0..10)
+        .any(is_held)
+        .then(|| door.pulse.holder(beats, PATIENCE));
+    holder.flatten().unwrap_or_default()
 }
 
 fn await_answers(shared: &Shared, inspections: &[Arc<Inspection>], parkers: &[Vec<&Parker>]) {
@@ -250,7 +266,7 @@ impl Taker {
             parked_at: summary.wait.map(|(_, at)| at.to_string()),
             has_deadline: summary.wait.is_some() && !summary.is_stuck,
             parked_seconds: (summary.wait.filter(|_| self.has_clock))
-                .map(|_| clock::since_coarse(summary.parked_since).as_secs_f64()),
+                .map(|_| summary.parked_for.as_secs_f64()),
             locks: summary.locks.iter().map(|at| at.to_string()).collect(),
             peak_stack_bytes: memory::resident_from_top(stack.clone()),
             stack_bytes: stack.len().next_multiple_of(memory::page_size()),

@@ -9,8 +9,16 @@ use crate::error::cpu_list;
 const MOST_NAMES: usize = 4;
 
 impl fmt::Display for Dump {
-    /// Running threads come first, and then the rarest kinds, which are the likeliest to matter.
+    /// A dump may have come from another process, so all of its text is escaped.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = fmt::from_fn(|f| self.write_all(f)).to_string();
+        f.write_str(&Vec::from_iter(text.split('\n').map(printable)).join("\n"))
+    }
+}
+
+impl Dump {
+    /// Running threads come first, and then the rarest kinds, which are the likeliest to matter.
+    fn write_all(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
             "{} thread(s), {} waiting task(s)",

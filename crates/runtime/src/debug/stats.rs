@@ -98,6 +98,15 @@ pub(crate) struct Probe {
     delay: Latch<Duration>,
 }
 
+/// Ends a probe, also if its task never runs.
+struct Sent(Arc<Probe>);
+
+impl Drop for Sent {
+    fn drop(&mut self) {
+        self.0.delay.set();
+    }
+}
+
 impl Handle {
     /// The runtime's figures. Parks for at most 100 ms, since it sends a short task to each reactor
     /// that is not sleeping, to time its run queue.
@@ -169,13 +178,13 @@ impl Handle {
             sent_at: clock::now(),
             delay: Latch::new(Duration::ZERO),
         });
-        let sent = Arc::clone(&probe);
+        let sent = Sent(Arc::clone(&probe));
         let measure = move || {
             let started_at = clock::now();
             yield_now();
-            let delay = (clock::now() - started_at).max(started_at - sent.sent_at);
-            *sent.delay.lock() = delay;
-            sent.delay.set();
+            let delay = (clock::now() - started_at).max(started_at - sent.0.sent_at);
+            *sent.0.delay.lock() = delay;
+            drop(sent);
         };
         Builder::new()
             .runtime(self)

@@ -18,8 +18,12 @@ const SEARCH_EVERY: Duration = Duration::from_millis(500);
 /// Searching takes at most one part in this of the time.
 const SEARCH_SHARE: u32 = 200;
 
-/// The same code is reported for a stall at most once in this time.
+/// A reactor in an uninterruptible call, such as `fsync`, says what it was doing only afterwards.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// In this time, a backtrace is reported once, and no more than `MOST_REPORTS` are.
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
+const MOST_REPORTS: usize = 10;
 
 /// One reactor, since its last beat.
 #[derive(Clone, Copy, Default)]
@@ -34,7 +38,7 @@ struct Watch {
 struct Watchdog<'a> {
     shared: &'a Shared,
     watches: Vec<Watch>,
-    reported: BTreeMap<String, Instant>,
+    reported: BTreeMap<Vec<usize>, Instant>,
     search: Search,
     search_at: Instant,
     os_thread_waits: u64,
@@ -126,23 +130,28 @@ impl Watchdog<'_> {
     #[cold]
     fn report_stall(&mut self, reactor: usize, limit: Duration, is_blocked: bool) {
         let door = &self.shared.doors[reactor];
-        let holder = door.pulse.holder().unwrap_or_default();
-        let thread = holder.thread.and_then(Summary::of);
-        // Otherwise the answer may be about whatever ran next.
-        if door.mailbox.beats() != self.watches[reactor].beats {
+        let holder = door
+            .pulse
+            .holder(self.watches[reactor].beats, PATIENCE)
+            .unwrap_or_default();
+        if holder.has_moved_on {
             return;
         }
-        let (culprit, code) = match (thread, holder.poller) {
-            (Some(thread), _) => (thread.identity(), thread.spawned_at.to_string()),
-            (None, Some(name)) => (format!("poller `{}`", printable(&name)), name),
+        let thread = holder.thread.and_then(Summary::of);
+        let culprit = match (thread, holder.poller) {
+            (Some(thread), _) => thread.identity(),
+            (None, Some(name)) => format!("poller `{}`", printable(&name)),
+            (None, None) if holder.thread.is_some() => "a thread that has since ended".to_owned(),
             (None, None) if holder.addresses.is_empty() => {
-                ("code that a signal did not reach".to_owned(), String::new())
+                "code that a signal did not reach".to_owned()
             }
-            (None, None) => ("code in scheduler context".to_owned(), String::new()),
+            (None, None) => "code in scheduler context".to_owned(),
         };
         let now = clock::now();
         self.reported.retain(|_, at| now - *at < REPEAT_AFTER);
-        if let Entry::Vacant(entry) = self.reported.entry(code) {
+        if self.reported.len() < MOST_REPORTS
+            && let Entry::Vacant(entry) = self.reported.entry(holder.addresses.clone())
+        {
             entry.insert(now);
             let backtrace = Symbols::default().frames(&holder.addresses);
             self.shared.report(&Error::Stalled {

@@ -135,34 +135,43 @@ fn own() -> Option<&'static Parker> {
     }
 }
 
+/// Scheduler context never waits, but it can release a lock that a thread has taken.
+#[inline(always)]
+fn with_own(f: impl FnOnce(&Claims)) {
+    std::thread_local!(static OF_SCHEDULER: Claims = Claims::new());
+    match own() {
+        Some(parker) => f(&parker.label.claims),
+        None if cfg!(loom) => {}
+        None => OF_SCHEDULER.with(f),
+    }
+}
+
 /// Records that the caller has taken the lock at `address`.
 #[inline]
 #[track_caller]
 pub fn note_locked(address: usize, mode: Mode) {
-    let Some(Parker { label, .. }) = own() else {
-        return;
-    };
-    let (claims, count) = (&label.claims, label.claims.count.load(Relaxed));
-    match claims.held.get(count as usize) {
-        Some((word, at)) => {
-            word.store(address | mode as usize, Relaxed);
-            at.set(Some(Location::caller()));
-            claims.count.store(count + 1, Relaxed);
-        }
-        None => claims
-            .unrecorded
-            .store(claims.unrecorded.load(Relaxed) + 1, Relaxed),
-    }
+    let caller = Location::caller();
+    with_own(|claims| {
+        let count = claims.count.load(Relaxed);
+        let Some((word, at)) = claims.held.get(count as usize) else {
+            return claims
+                .unrecorded
+                .store(claims.unrecorded.load(Relaxed) + 1, Relaxed);
+        };
+        word.store(address | mode as usize, Relaxed);
+        at.set(Some(caller));
+        claims.count.store(count + 1, Relaxed);
+    });
 }
 
 /// Comes before the lock at `address` is released.
 #[inline]
 pub fn note_unlocking(address: usize) {
-    if let Some(Parker { label, .. }) = own()
-        && !label.claims.remove(address)
-    {
-        label.claims.release_unknown(address);
-    }
+    with_own(|claims| {
+        if !claims.remove(address) {
+            claims.release_unknown(address);
+        }
+    });
 }
 
 /// Says what the caller waits for, until it is dropped. It covers one park.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
 use std::{fmt, mem};
 
 use super::claims::Claims;
@@ -188,7 +189,7 @@ pub(crate) struct Summary {
     pub(crate) is_stuck: bool,
     pub(crate) spawned_at: &'static Location<'static>,
     pub(crate) wait: Option<(&'static str, &'static Location<'static>)>,
-    pub(crate) parked_since: u64,
+    pub(crate) parked_for: Duration,
     pub(crate) serial: u32,
     /// Where it took the locks that it holds.
     pub(crate) locks: Vec<&'static Location<'static>>,
@@ -214,7 +215,7 @@ impl Summary {
             spawned_at: label.spawned_at.get()?,
             wait: label.wait().filter(|_| is_waiting),
             serial: label.serial.load(Relaxed),
-            parked_since: label.parked_since.load(Relaxed),
+            parked_for: clock::since_coarse(label.parked_since.load(Relaxed)),
             locks: label.claims.held().filter_map(|(_, _, at)| at).collect(),
             stack: parker.fiber.stack(),
         })

@@ -23,7 +23,7 @@ use crate::{Class, Priority, clock};
 const LEAD: usize = 32;
 const LEAD_DIVISOR: usize = 32;
 
-/// Rule 3 reads every reactor's load, so it runs once for this many new threads.
+/// Rule 3 reads every reactor's load, so it runs once for this many new threads, until it applies.
 const LEVEL_EVERY: usize = 8;
 
 impl Reactor {
@@ -113,6 +113,8 @@ impl Reactor {
             && let Some((other, load)) = self.shared().board.lightest_besides(self.index, most)
         {
             self.give(queue, (threads + queue.len() - load) / 2, other);
+            // Tasks that started unchecked would add to the lead.
+            self.level_at.set(threads);
         }
     }
 

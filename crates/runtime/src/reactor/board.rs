@@ -57,6 +57,11 @@ impl Board {
         row.threads.store(threads, Relaxed);
     }
 
+    #[inline(always)]
+    pub(super) fn publish_threads(&self, reactor: usize, threads: usize) {
+        self.rows[reactor].threads.store(threads, Relaxed);
+    }
+
     pub(crate) fn threads(&self, reactor: usize) -> usize {
         self.rows[reactor].threads.load(Relaxed)
     }

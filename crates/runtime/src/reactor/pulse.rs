@@ -3,7 +3,7 @@
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, compiler_fence};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -15,12 +15,11 @@ use crate::sys::unwind::{self, MOST_FRAMES};
 
 const LONGEST_NAME: usize = 128;
 
-/// A reactor that is in an uninterruptible wait takes the signal only after it.
-const PATIENCE_MILLIS: u32 = 200;
-
 /// What holds a reactor.
 #[derive(Default)]
 pub(crate) struct Holder {
+    /// Its stall had ended when the signal came, and the rest is empty.
+    pub(crate) has_moved_on: bool,
     pub(crate) thread: Option<&'static Parker>,
     pub(crate) poller: Option<String>,
     pub(crate) addresses: Vec<usize>,
@@ -31,6 +30,8 @@ pub(crate) struct Pulse {
     pub(crate) os_thread: OsThread,
     one_at_a_time: Mutex<()>,
     is_asked: AtomicBool,
+    /// The count that the reactor is stuck at, and then the one that the handler found.
+    beats: AtomicU64,
     thread: StaticRef<Parker>,
     name: [AtomicU8; LONGEST_NAME],
     addresses: [AtomicUsize; MOST_FRAMES],
@@ -43,14 +44,17 @@ impl Pulse {
             os_thread: OsThread::current(),
             one_at_a_time: Mutex::new(()),
             is_asked: AtomicBool::new(false),
+            beats: AtomicU64::new(0),
             thread: StaticRef::none(),
             name: [const { AtomicU8::new(0) }; _],
             addresses: [const { AtomicUsize::new(0) }; _],
         }
     }
 
-    /// Interrupts the reactor. Blocks.
-    pub(crate) fn holder(&self) -> Option<Holder> {
+    /// Interrupts a reactor that has been running or blocked with its count at `beats`. It is then
+    /// not in the middle of resuming a thread. One in an uninterruptible wait answers only after that.
+    /// Blocks.
+    pub(crate) fn holder(&self, beats: u64, patience: Duration) -> Option<Holder> {
         let _asking = self
             .one_at_a_time
             .lock()
@@ -59,9 +63,11 @@ impl Pulse {
         self.addresses
             .iter()
             .for_each(|address| address.store(0, Relaxed));
+        self.thread.set(None);
+        self.beats.store(beats, Relaxed);
         self.is_asked.store(true, Release);
         self.os_thread.interrupt(answer);
-        (0..PATIENCE_MILLIS).find(|_| {
+        (0..patience.as_millis()).find(|_| {
             std::thread::sleep(Duration::from_millis(1));
             !self.is_asked.load(Acquire)
         })?;
@@ -73,6 +79,7 @@ impl Pulse {
         );
         let addresses = self.addresses.iter().map(|it| it.load(Relaxed));
         Some(Holder {
+            has_moved_on: self.beats.load(Relaxed) != beats,
             thread: self.thread.get(),
             poller: (!name.is_empty()).then(|| String::from_utf8_lossy(&name).into_owned()),
             addresses: addresses.take_while(|&it| it != 0).collect(),
@@ -80,34 +87,38 @@ impl Pulse {
     }
 }
 
-/// The signal handler. It neither allocates nor locks.
-fn answer() {
+/// The signal handler, which says whether the signal was for it. It neither allocates nor locks.
+fn answer() -> bool {
     context::with_reactor(|reactor| {
         let Some(reactor) = reactor else {
-            return;
+            return false;
         };
-        let (pulse, thread) = (
-            &reactor.shared().doors[reactor.index].pulse,
-            Running::thread(),
-        );
+        let (door, thread) = (&reactor.shared().doors[reactor.index], Running::thread());
+        let (pulse, beats) = (&door.pulse, door.mailbox.beats());
         if !pulse.is_asked.load(Acquire) {
-            return;
+            return false;
         }
-        pulse.thread.set(thread.map(Running::parker));
-        // SAFETY: this interrupts the call of `Polling::during` that has borrowed the name, if any.
-        if let Some(name) = unsafe { reactor.polling.0.load(Relaxed).as_ref() } {
-            pulse
-                .name
-                .iter()
-                .zip(name.bytes())
-                .for_each(|(to, byte)| to.store(byte, Relaxed));
+        if pulse.beats.swap(beats, Relaxed) == beats {
+            pulse.thread.set(thread.map(Running::parker));
+            // SAFETY: this interrupts the call of `Polling::during` that has borrowed the name, if any.
+            if let Some(name) = unsafe { reactor.polling.0.load(Relaxed).as_ref() } {
+                pulse
+                    .name
+                    .iter()
+                    .zip(name.bytes())
+                    .for_each(|(to, byte)| to.store(byte, Relaxed));
+            }
+            // The instructions of a switch have no unwind information.
+            if !thread.is_some_and(Running::may_be_leaving) {
+                let stack = thread.map(|thread| thread.parker().fiber.stack());
+                unwind::walk(stack, |depth, address| {
+                    pulse.addresses[depth].store(address, Relaxed)
+                });
+            }
         }
-        let stack = thread.map(|thread| thread.parker().fiber.stack());
-        unwind::walk(stack, |depth, address| {
-            pulse.addresses[depth].store(address, Relaxed)
-        });
         pulse.is_asked.store(false, Release);
-    });
+        true
+    })
 }
 
 /// The name of the poller that a reactor is in.

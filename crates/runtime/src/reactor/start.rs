@@ -118,6 +118,9 @@ impl Reactor {
             Err(error) => return self.fail(task, error),
         };
         self.threads.set(self.threads.get() + 1);
+        self.shared()
+            .board
+            .publish_threads(self.index, self.threads.get());
         let body = move |me| {
             context::with_reactor(|reactor| {
                 let reactor = reactor.expect("a thread runs on a reactor");

@@ -15,12 +15,7 @@ pub(crate) fn install() {
     INSTALL.call_once(|| {
         let inner = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            with_world(|world| {
-                _ = world
-                    .first_panic
-                    .borrow_mut()
-                    .get_or_insert_with(|| format!("a thread {info}"))
-            });
+            with_world(|world| world.note_panic(info));
             match Running::thread() {
                 Some(thread) => thread.in_scheduler_context(|| {
                     introduce(thread);

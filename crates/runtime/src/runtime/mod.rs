@@ -17,7 +17,7 @@ pub use handle::Handle;
 pub use helpers::spawn_unpinned;
 pub use launch::ReactorBody;
 pub(crate) use life::Phase;
-pub(crate) use shared::Shared;
+pub(crate) use shared::{Door, Shared};
 
 use crate::{Error, JoinHandle, Scope};
 

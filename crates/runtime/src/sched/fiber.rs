@@ -40,6 +40,9 @@ enum Order {
     Trace,
 }
 
+/// The budget of a thread that is on its way out of a yield.
+const YIELDING: i32 = i32::MIN / 2;
+
 type Stackful = Coroutine<Order, (), (), Stack>;
 
 std::thread_local!(static TRACE: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
@@ -190,6 +193,7 @@ impl Core {
         self.is_home_of(parker).then_some(())?;
         // SAFETY: the parker is this core's, whose loop is not inside any thread.
         let coroutine = unsafe { &mut *parker.fiber.coroutine.get() }.as_mut()?;
+        self.mailbox().beat();
         coroutine.resume(Order::Trace);
         Some(TRACE.take())
     }
@@ -263,6 +267,13 @@ impl Running {
         self.parker.fiber.is_unpreemptible.get()
     }
 
+    /// For a signal handler: whether the thread has begun to park, to yield or to end.
+    pub(crate) fn may_be_leaving(self) -> bool {
+        !self.parker.is_idle()
+            || self.parker.fiber.task_address() == 0
+            || context::with(|context| context.budget.get()) == YIELDING
+    }
+
     /// Records a spawn, and says whether it is this task's first.
     #[inline]
     pub(crate) fn note_spawn(self) -> bool {
@@ -289,6 +300,7 @@ impl Running {
             };
             core.ready.push_yielded(self.parker);
         });
+        context::with(|context| context.budget.set(YIELDING));
         // SAFETY: `may_switch` held.
         unsafe { self.parker.fiber.suspend() };
     }

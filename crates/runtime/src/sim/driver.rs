@@ -1,7 +1,7 @@
 //! One run of a simulation, and what it says when that fails.
 
 use std::fmt::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::World;
 use crate::debug::{find_deadlock, take_dump};
@@ -22,7 +22,8 @@ pub struct Limits {
     pub allows_panics: bool,
 }
 
-/// Runs `main` on a simulated runtime. The calling OS thread is new, and is used for nothing else.
+/// Runs `main` on a simulated runtime. The calling OS thread is used for nothing else, and must not
+/// exit once it [has leaked](super::has_leaked).
 ///
 /// # Errors
 /// Why the run failed, and a dump. `name_of` names the machines in that.
@@ -38,6 +39,7 @@ pub fn drive<T: Send + 'static>(
         SignalStack::new().map_err(|error| unstarted(Error::os("map a signal stack", error)))?;
     hook::install();
     let world = World::begin(seed);
+    let began = clock::now();
     let runtime = settings.build_simulated(0).map_err(unstarted)?;
     let main = crate::Builder::new()
         .name("main".to_owned())
@@ -46,21 +48,26 @@ pub fn drive<T: Send + 'static>(
         .map_err(|error| unstarted(Error::os("start the main thread", error)))?;
     overflow::reporting(&signal_stack, || {
         let outcome = world
-            .run(main, limits)
-            .map_err(|cause| (cause, world.dump(name_of)));
+            .run(main, limits, name_of)
+            .map_err(|cause| (cause, world.dump(began, name_of)));
         world.halt_all();
         outcome
     })
 }
 
 impl World {
-    fn run<T>(&self, main: JoinHandle<T>, limits: &Limits) -> Result<T, String> {
+    fn run<T>(
+        &self,
+        main: JoinHandle<T>,
+        limits: &Limits,
+        name_of: fn(usize) -> String,
+    ) -> Result<T, String> {
         let (began, mut steps) = (clock::now(), 0);
         // Tickers can keep a deadlocked simulation going, so it is searched each time its age doubles.
         let mut search_at = Duration::from_secs(1);
         while !main.is_finished() {
             let (has_moved, age) = (self.step(), clock::now() - began);
-            self.check_for_panics(limits)?;
+            self.check_for_panics(limits, name_of)?;
             steps += 1;
             let cause = match () {
                 () if !has_moved => Some("every thread waits, and no timer is set".to_owned()),
@@ -92,14 +99,22 @@ impl World {
             .for_each(|(_, runtime)| _ = runtime.shared().begin_shutdown());
         let deadline = clock::now() + WIND_DOWN;
         for _ in (0..WIND_DOWN_STEPS).take_while(|_| clock::now() < deadline && self.step()) {
-            self.check_for_panics(limits)?;
+            self.check_for_panics(limits, name_of)?;
         }
         self.check_for_deadlocks().map(|()| value)
     }
 
-    fn check_for_panics(&self, limits: &Limits) -> Result<(), String> {
+    fn check_for_panics(
+        &self,
+        limits: &Limits,
+        name_of: fn(usize) -> String,
+    ) -> Result<(), String> {
         let panic = self.first_panic.take();
-        panic.filter(|_| !limits.allows_panics).map_or(Ok(()), Err)
+        panic
+            .filter(|_| !limits.allows_panics)
+            .map_or(Ok(()), |(machine, panic)| {
+                Err(format!("on machine `{}`, {panic}", name_of(machine)))
+            })
     }
 
     fn check_for_deadlocks(&self) -> Result<(), String> {
@@ -110,13 +125,22 @@ impl World {
         found.map_or(Ok(()), |deadlock| Err(deadlock.to_string()))
     }
 
-    fn dump(&self, name_of: fn(usize) -> String) -> String {
+    fn dump(&self, began: Instant, name_of: fn(usize) -> String) -> String {
         let answer = || {
             self.reactors()
                 .iter()
                 .for_each(|reactor| reactor.answer_inspections())
         };
-        let mut text = String::new();
+        let mut text = format!("That was at {:?} of virtual time.\n", clock::now() - began);
+        for &(machine, at) in self.crashes.borrow().iter() {
+            let _ = writeln!(
+                text,
+                "Machine `{}` crashed at {:?}.",
+                name_of(machine),
+                at - began
+            );
+        }
+        text.push('\n');
         for (machine, runtime) in self.runtimes() {
             let _ = writeln!(
                 text,

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 pub use driver::{Limits, drive};
+pub use world::has_leaked;
 pub(crate) use world::{World, with_world};
 
 use crate::sched::Running;
@@ -43,11 +44,14 @@ pub fn poll_at(time: Instant) {
 /// The simulation's one value of a type.
 pub fn local<T: Default + Any>() -> Option<Rc<T>> {
     with_world(|world| {
-        let mut locals = world.locals.borrow_mut();
-        let value = locals
-            .entry(TypeId::of::<T>())
-            .or_insert_with(|| Rc::new(T::default()));
-        Rc::clone(value).downcast().ok()
+        let known = world.locals.borrow().get(&TypeId::of::<T>()).cloned();
+        // Making one may ask for another.
+        let value = known.unwrap_or_else(|| Rc::new(T::default()));
+        world
+            .locals
+            .borrow_mut()
+            .insert(TypeId::of::<T>(), Rc::clone(&value));
+        value.downcast().ok()
     })?
 }
 

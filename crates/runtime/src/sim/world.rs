@@ -1,15 +1,18 @@
 //! The reactors of a simulation, and the choice of which steps next.
 
 use std::any::{Any, TypeId};
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
+use std::panic::PanicHookInfo;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::clock::{self, random_below};
+use crate::park::Summary;
 use crate::reactor::Reactor;
 use crate::reactor::stepping::Step;
+use crate::sched::Running;
 use crate::{Handle, sched};
 
 /// A step takes up to this long, divided among the reactors that could have run at the same time.
@@ -19,10 +22,23 @@ const STEP_NANOS: usize = 2000;
 const HICCUP_ONE_IN: usize = 64;
 const HICCUP_NANOS: usize = 100_000;
 
-std::thread_local!(static WORLD: OnceCell<Rc<World>> = const { OnceCell::new() });
+std::thread_local! {
+    static WORLD: RefCell<Option<Rc<World>>> = const { RefCell::new(None) };
+    static HAS_LEAKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a simulation on the calling OS thread has left a reactor behind.
+pub fn has_leaked() -> bool {
+    HAS_LEAKED.get()
+}
+
+fn leak(actor: Actor) {
+    HAS_LEAKED.set(true);
+    std::mem::forget(actor);
+}
 
 pub(crate) fn with_world<R>(f: impl FnOnce(&World) -> R) -> Option<R> {
-    let world = WORLD.try_with(|world| world.get().cloned()).ok()??;
+    let world = WORLD.try_with(|world| world.borrow().clone()).ok()??;
     Some(f(&world))
 }
 
@@ -56,18 +72,23 @@ pub(crate) struct World {
     preempts_one_in: usize,
     runnable: RefCell<Vec<usize>>,
     pub(super) locals: RefCell<BTreeMap<TypeId, Rc<dyn Any>>>,
-    pub(crate) first_panic: RefCell<Option<String>>,
+    /// With its machine.
+    pub(super) first_panic: RefCell<Option<(usize, String)>>,
+    /// Each with its time.
+    pub(super) crashes: RefCell<Vec<(usize, Instant)>>,
 }
 
 impl World {
-    /// Makes the calling OS thread a simulation's, for good.
+    /// Makes the calling OS thread a new simulation's.
     pub(super) fn begin(seed: u64) -> Rc<Self> {
         clock::become_virtual(seed);
         let world = Self {
             preempts_one_in: [1, 2, 4, 16, 256][random_below(5)],
             ..Self::default()
         };
-        WORLD.with(|slot| Rc::clone(slot.get_or_init(|| Rc::new(world))))
+        let world = Rc::new(world);
+        drop(WORLD.replace(Some(Rc::clone(&world))));
+        world
     }
 
     pub(crate) fn add(&self, reactor: Reactor, machine: usize) {
@@ -80,15 +101,27 @@ impl World {
         });
     }
 
+    pub(crate) fn note_panic(&self, info: &PanicHookInfo<'_>) {
+        let thread = Running::thread().and_then(|it| Summary::of(it.parker()));
+        let who = thread.map_or_else(
+            || "code in scheduler context".to_owned(),
+            |it| it.identity(),
+        );
+        self.first_panic
+            .borrow_mut()
+            .get_or_insert((self.machine.get(), format!("{who} {info}")));
+    }
+
     pub(super) fn halt(&self, machine: usize) {
+        self.crashes.borrow_mut().push((machine, clock::now()));
         let mut actors = self.actors.borrow_mut();
         actors
             .extract_if(.., |it| it.machine == machine)
-            .for_each(std::mem::forget);
+            .for_each(leak);
     }
 
     pub(super) fn halt_all(&self) {
-        std::mem::forget(self.actors.take());
+        self.actors.take().into_iter().for_each(leak);
     }
 
     pub(super) fn poll_at(&self, time: Instant) {

@@ -11,8 +11,11 @@ use std::{mem, ptr};
 /// Ignored by default, and so harmless if it goes astray.
 const SIGNAL: c_int = libc::SIGURG;
 
+/// Says whether it was expecting the signal.
+type Handler = fn() -> bool;
+
 /// Ours, and the one that it has replaced.
-static HANDLERS: OnceLock<(fn(), libc::sigaction)> = OnceLock::new();
+static HANDLERS: OnceLock<(Handler, libc::sigaction)> = OnceLock::new();
 
 /// It stays safe to use after the OS thread has ended.
 pub(crate) struct OsThread {
@@ -53,7 +56,7 @@ impl OsThread {
     }
 
     /// Has it run `handler` as a signal handler. Every call passes the same one.
-    pub(crate) fn interrupt(&self, handler: fn()) {
+    pub(crate) fn interrupt(&self, handler: Handler) {
         HANDLERS.get_or_init(|| (handler, install()));
         // SAFETY: the calls take no pointers, and the signal reaches no other process.
         unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), self.id, SIGNAL) };
@@ -79,11 +82,10 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, regist
     };
     // SAFETY: the kernel passes a valid `siginfo_t`, and `errno` is this OS thread's.
     unsafe {
-        if (*info).si_code == libc::SI_TKILL && (*info).si_pid() == libc::getpid() {
-            let errno = ptr::read(libc::__errno_location());
-            handler();
-            ptr::write(libc::__errno_location(), errno);
-        } else {
+        let errno = ptr::read(libc::__errno_location());
+        let is_ours = (*info).si_code == libc::SI_TKILL && handler();
+        ptr::write(libc::__errno_location(), errno);
+        if !is_ours {
             super::overflow::call_handler(previous, signal, info, registers);
         }
     }

@@ -109,7 +109,8 @@ fn report(thread: Running, stack_size: usize) {
     let mut text = io::Cursor::new([0; 1024]);
     let _ = thread.with_header(|task| {
         let name = task.and_then(|task| task.name()).unwrap_or("<unnamed>");
-        write!(text, "\nrmi thread '{name:.200}'")?;
+        let name = name[..name.floor_char_boundary(100)].escape_debug();
+        write!(text, "\nrmi thread '{name}'")?;
         task.map_or(Ok(()), |task| {
             write!(text, " (spawned at {})", task.spawned_at)
         })
