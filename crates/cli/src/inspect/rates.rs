@@ -100,11 +100,11 @@ impl View {
                 table(
                     "Reactors",
                     &[
-                        "reactor",
+                        "#",
                         "CPU",
                         "load",
                         "sleep",
-                        "scheduler",
+                        "mode",
                         "delay",
                         "threads",
                         "waiting",

@@ -77,10 +77,10 @@ pub(super) fn draw(frame: &mut Frame, title: &str, view: &View, scroll: usize) -
         let headings = Row::new(table.headings.iter().copied().enumerate().map(cell))
             .cyan()
             .bold();
+        let spacing = if area.width < 100 { 1 } else { 2 };
         let block = Block::bordered()
             .title(format!(" {} ", table.title))
-            .padding(Padding::horizontal(1));
-        let spacing = if area.width < 100 { 1 } else { 2 };
+            .padding(Padding::horizontal(spacing - 1));
         let widget = Table::new(rows, widths.chain([Constraint::Fill(1)]))
             .header(headings)
             .column_spacing(spacing);

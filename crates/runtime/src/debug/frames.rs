@@ -91,12 +91,20 @@ impl Drop for Symbols {
     }
 }
 
+/// With line tables alone, an inlined call has no path, but all of its type arguments.
+fn shortened(name: String) -> String {
+    match name.split_once('<') {
+        Some((bare, _)) if !bare.is_empty() && !bare.contains("::") => bare.to_owned(),
+        _ => name,
+    }
+}
+
 fn resolve(address: usize) -> Vec<Frame> {
     let mut frames = Vec::new();
     backtrace::resolve(ptr::without_provenance_mut(address), |symbol| {
         frames.push(Frame {
             address,
-            function: symbol.name().map(|name| format!("{name:#}")),
+            function: symbol.name().map(|name| shortened(format!("{name:#}"))),
             file: symbol.filename().map(|path| path.display().to_string()),
             line: symbol.lineno(),
         });

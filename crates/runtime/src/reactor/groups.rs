@@ -204,6 +204,7 @@ impl Groups {
     /// Polls the groups, sends on those that are wanted elsewhere, and says whether any did work.
     #[inline(never)]
     pub(super) fn poll(&self, reactor: &Reactor) -> bool {
+        reactor.core.mailbox().beat();
         let mut here = self.here.borrow_mut();
         let mut now = reactor.gauge().is_watched().then(clock::now);
         let (mut position, mut has_worked, mut has_skipped) = (0, false, false);

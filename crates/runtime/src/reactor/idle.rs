@@ -82,6 +82,7 @@ impl Reactor {
     /// Follows a turn that found nothing to do.
     #[inline(never)]
     pub(super) fn rest(&self) {
+        self.core.mailbox().beat();
         let shared = self.shared();
         let now = clock::now();
         let since = self.idle.since.get().unwrap_or(now);

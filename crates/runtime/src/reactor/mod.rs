@@ -194,6 +194,7 @@ impl Reactor {
         let Some(first) = inbound.pop() else {
             return false;
         };
+        self.core.mailbox().beat();
         self.backlog.push(first);
         let more = std::iter::from_fn(|| inbound.pop()).take(TASKS_PER_TURN - 1);
         more.for_each(|task| self.backlog.push(task));

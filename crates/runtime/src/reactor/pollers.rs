@@ -57,6 +57,7 @@ impl Pollers {
 
     #[inline(never)]
     fn poll_each(&self, reactor: &Reactor) -> bool {
+        reactor.core.mailbox().beat();
         let mut running = self.running.borrow_mut();
         running.append(&mut self.added.borrow_mut());
         let (mut now, mut has_worked, mut has_ended) = (None, false, false);

@@ -161,12 +161,28 @@ impl Core {
     /// Runs a thread of this core that is in none of its lists. Returns the stack if it finished.
     #[inline(always)]
     pub(super) fn resume(&self, parker: &'static Parker) -> Option<Stack> {
+        match spans::has_subscriber() {
+            true => self.resume_in_spans(parker),
+            false => self.switch_to(parker),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn resume_in_spans(&self, parker: &'static Parker) -> Option<Stack> {
+        parker.fiber.spans.enter();
+        let stack = self.switch_to(parker);
+        if stack.is_none() {
+            parker.fiber.spans.leave();
+        }
+        stack
+    }
+
+    #[inline(always)]
+    fn switch_to(&self, parker: &'static Parker) -> Option<Stack> {
         // SAFETY: only this core's loop touches the slot, and the loop does not nest.
         let slot = unsafe { &mut *parker.fiber.coroutine.get() };
         let coroutine = slot.as_mut().expect("a ready thread has a stack");
-        if spans::has_subscriber() {
-            parker.fiber.spans.enter();
-        }
         context::with(|context| {
             context.current.set(Some(parker));
             context.budget.set(self.calls_per_slice.get());
@@ -174,12 +190,7 @@ impl Core {
         let outcome = coroutine.resume(Order::Run);
         context::with(|context| context.current.set(None));
         match outcome {
-            CoroutineResult::Yield(()) => {
-                if spans::has_subscriber() {
-                    parker.fiber.spans.leave();
-                }
-                None
-            }
+            CoroutineResult::Yield(()) => None,
             CoroutineResult::Return(()) => {
                 parker.fiber.spans.forget();
                 slot.take().map(Coroutine::into_stack)

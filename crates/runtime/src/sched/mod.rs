@@ -86,7 +86,6 @@ impl Core {
     /// whether there was a wake or a nudge.
     #[inline(always)]
     pub(crate) fn gather(&self) -> bool {
-        self.mailbox.beat();
         let has_mail = self.mailbox.has_mail();
         if has_mail {
             self.read_mail();

@@ -23,7 +23,7 @@ pub(super) fn has_subscriber() -> bool {
 }
 
 impl Spans {
-    #[inline(never)]
+    #[inline]
     pub(super) fn leave(&self) {
         let leave = |dispatch: &Dispatch| {
             let leave_one = || {
@@ -44,7 +44,7 @@ impl Spans {
         drop(self.0.take());
     }
 
-    #[inline(never)]
+    #[inline]
     pub(super) fn enter(&self) {
         if let Some(left) = self.0.take() {
             let (dispatch, ids) = *left;
