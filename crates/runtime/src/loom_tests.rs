@@ -28,7 +28,7 @@ fn a_lane_keeps_its_order_into_and_out_of_an_overflow() {
     check(4, || {
         let (mut consumer, mut producers, _) = task_queue::new(1);
         let mut producer = producers.remove(0);
-        let pushing = thread::spawn(move || (0..4).for_each(|n| producer.push(Box::new(n))));
+        let pushing = thread::spawn(move || (0..4).for_each(|n| _ = producer.push(Box::new(n))));
         for n in 0..4 {
             assert_eq!(*pop_waiting(&mut consumer), n);
         }
@@ -43,7 +43,7 @@ fn a_lane_and_an_os_thread_share_the_slow_queue_in_order() {
         let (mut consumer, mut producers, remote) = task_queue::new(1);
         let mut producer = producers.remove(0);
         let threads = [
-            thread::spawn(move || (0..3).for_each(|n| producer.push((0, n)))),
+            thread::spawn(move || (0..3).for_each(|n| _ = producer.push((0, n)))),
             thread::spawn(move || (0..2).for_each(|n| remote.push((1, n)))),
         ];
         let mut items: Vec<(usize, u32)> = (0..3).filter_map(|_| consumer.pop()).collect();

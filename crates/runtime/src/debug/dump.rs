@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::deadlock::Search;
 use super::frames::{Frame, Symbols};
-use crate::park::{Latch, Parker, Summary, Wait, assert_may_park, is_os_thread};
+use crate::park::{Latch, Mailbox, Parker, Summary, Wait, assert_may_park, is_os_thread};
 use crate::reactor::inspection::Inspection;
 use crate::reactor::pulse::Holder;
 use crate::runtime::{Door, Shared, spawn_unpinned};
@@ -203,6 +203,7 @@ pub(crate) fn take(shared: &Shared, after_asking: impl FnOnce()) -> Dump {
 fn holder_of(door: &Door) -> Holder {
     const PAUSE: Duration = Duration::from_millis(10);
     let (os_thread, beats) = (&door.pulse.os_thread, door.mailbox.beats());
+    Mailbox::new_epoch();
     let began = os_thread.cpu_time();
     let is_held = |_| {
         thread::sleep(PAUSE);

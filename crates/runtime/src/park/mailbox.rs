@@ -28,12 +28,14 @@ const EMPTY: *mut Parker = ptr::null_mut();
 const ASLEEP: *mut Parker = ptr::without_provenance_mut(1);
 const NUDGED: *mut Parker = ptr::without_provenance_mut(2);
 
+static EPOCH: AtomicU64 = AtomicU64::new(1);
+
 #[repr(align(128))]
 pub(crate) struct Mailbox {
     word: AtomicPtr<Parker>,
     /// `None` in a simulation, where the driver looks at the word.
     bell: Option<Arc<Bell>>,
-    /// Counts the reactor's turns and switches, for the watchdog.
+    /// The epoch of the reactor's latest turn or switch. A count would chain each switch to the last.
     beats: CachePadded<AtomicU64>,
 }
 
@@ -57,11 +59,16 @@ impl Mailbox {
     /// For the reactor only.
     #[inline(always)]
     pub(crate) fn beat(&self) {
-        self.beats.store(self.beats.load(Relaxed) + 1, Relaxed);
+        self.beats.store(EPOCH.load(Relaxed), Relaxed);
     }
 
     pub(crate) fn beats(&self) -> u64 {
         self.beats.load(Relaxed)
+    }
+
+    /// Has every later beat differ from those that have been read.
+    pub(crate) fn new_epoch() {
+        EPOCH.fetch_add(1, SeqCst);
     }
 
     pub(crate) fn is_asleep(&self) -> bool {
