@@ -22,6 +22,12 @@ pub fn hold_the_core(is_held: &AtomicBool) {
 }
 
 #[inline(never)]
+fn keep_yielding(is_over: &AtomicBool) {
+    yield_until(|| is_over.load(SeqCst));
+    black_box(());
+}
+
+#[inline(never)]
 fn use_stack() {
     black_box(&mut [1u8; 40 << 10]);
 }
@@ -70,7 +76,7 @@ fn a_dump_says_what_each_thread_waits_for_and_where() {
                 })
                 .unwrap();
             on(1, "yielder")
-                .spawn_scoped(s, || yield_until(|| is_over.load(SeqCst)))
+                .spawn_scoped(s, || keep_yielding(is_over))
                 .unwrap();
             s.spawn_blocking(|| await_the_answer(answer));
             rmi::sleep(SHORT * 30);
@@ -95,11 +101,13 @@ fn a_dump_says_what_each_thread_waits_for_and_where() {
             );
             assert!(reader.parked_seconds.unwrap() > 0.0);
             assert!((40 << 10..reader.stack_bytes).contains(&reader.peak_stack_bytes));
-            assert_mentions(calls(&dump, reader), &["await_the_answer", "dumps.rs:"]);
+            assert_mentions(calls(&dump, reader), &["await_the_answer"]);
+            // A release build may have no line tables.
+            assert!(!cfg!(debug_assertions) || calls(&dump, reader).contains("dumps.rs:"));
             assert!(!calls(&dump, reader).contains("corosensei"), "{dump}");
             assert!(named(&dump, "timed").has_deadline);
             assert_eq!(named(&dump, "yielder").state, ThreadState::Ready);
-            assert_mentions(calls(&dump, named(&dump, "yielder")), &["yield_until"]);
+            assert_mentions(calls(&dump, named(&dump, "yielder")), &["keep_yielding"]);
             assert_mentions(
                 &dump,
                 &[
