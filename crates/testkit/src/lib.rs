@@ -3,6 +3,7 @@
 pub mod allocations;
 pub mod kernel;
 pub mod nbd;
+pub mod process;
 
 use std::io::Write;
 use std::process::{Command, Output};

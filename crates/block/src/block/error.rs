@@ -2,11 +2,14 @@
 
 use std::{error, fmt, io};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// The result of a call on a device.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong. A client learns only this.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+// New kinds go last, since some formats store the position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The device failed, in a way that no other kind describes.
@@ -119,7 +122,8 @@ impl fmt::Display for ErrorKind {
 
 /// An [`ErrorKind`], and perhaps a cause. `?` converts to and from `std::io::Error`.
 ///
-/// `Debug` prints the kind and the message, so that `main` can return this type.
+/// `Debug` prints the kind and the message, so that `main` can return this type. Serde keeps
+/// the same two, so that an error can be sent to another node.
 pub struct Error {
     kind: ErrorKind,
     cause: Option<Box<dyn error::Error + Send + Sync>>,
@@ -161,6 +165,19 @@ impl fmt::Debug for Error {
 impl error::Error for Error {
     fn source(&self) -> Option<&(dyn error::Error + 'static)> {
         self.cause.as_ref()?.source()
+    }
+}
+
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.kind, self.to_string()).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (kind, message) = <(ErrorKind, String)>::deserialize(deserializer)?;
+        Ok(Self::new(kind, message))
     }
 }
 

@@ -1,25 +1,15 @@
-//! A server process in a folder of its own.
+//! A folder in which to run `rmi`.
 
-use std::fs;
-use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::ops::Deref;
 use std::time::Duration;
 
-use rmi_testkit::nbd::Client;
-use rmi_testkit::{TimeLimit, time_limit_of};
-use rustix::process::{Pid, Signal};
-use tempfile::TempDir;
+use rmi_testkit::process;
+#[allow(unused_imports, reason = "each suite uses a part")]
+pub use rmi_testkit::process::{Served, assert_mentions};
 
 pub const RMI: &str = env!("CARGO_BIN_EXE_rmi");
 
-pub struct Place {
-    /// On the build's disk, as `/tmp` may be in memory.
-    folder: TempDir,
-    /// With a short path.
-    sockets: TempDir,
-    _limit: TimeLimit,
-}
+pub struct Place(process::Place);
 
 impl Place {
     pub fn new() -> Self {
@@ -27,118 +17,14 @@ impl Place {
     }
 
     pub fn with_limit(limit: Duration) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        Self {
-            folder,
-            sockets: tempfile::tempdir().unwrap(),
-            _limit: time_limit_of(limit),
-        }
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
-    }
-
-    pub fn socket(&self) -> PathBuf {
-        self.sockets.path().join("socket")
-    }
-
-    /// The folder of the control sockets.
-    pub fn control(&self) -> PathBuf {
-        self.sockets.path().join("control")
-    }
-
-    /// `$SERVE` in `script` starts the server, and `$NBD` has it listen on this place's socket.
-    fn shell(&self, script: &str) -> Command {
-        let mut command = Command::new("sh");
-        let script = script.replace("$SERVE", r#"exec "$RMI" serve"#);
-        command
-            .args(["-ec", &script])
-            .current_dir(self.folder.path())
-            .env("RMI", RMI)
-            .env("RMI_CONTROL_DIR", self.control());
-        command.env("NBD", format!("--nbd=unix:{}", self.socket().display()));
-        command
-    }
-
-    pub fn try_run(&self, script: &str) -> Output {
-        self.shell(script).output().unwrap()
-    }
-
-    /// Returns the output of a script that must succeed.
-    #[track_caller]
-    pub fn run(&self, script: &str) -> String {
-        let Output {
-            status,
-            stdout,
-            stderr,
-        } = self.try_run(script);
-        let [stdout, stderr] = [stdout, stderr].map(|text| String::from_utf8(text).unwrap());
-        assert!(status.success(), "{script}\n{status}\n{stdout}{stderr}");
-        stdout
-    }
-
-    #[track_caller]
-    pub fn serve(&self, script: &str) -> Served {
-        let log = self.path("log");
-        let mut command = self.shell(script);
-        command
-            .stdout(Stdio::piped())
-            .stderr(fs::File::create(&log).unwrap());
-        let mut served = Served {
-            child: command.spawn().unwrap(),
-            uri: String::new(),
-            log,
-        };
-        let stdout = served.child.stdout.take().unwrap();
-        let line = BufReader::new(stdout).lines().next();
-        served.uri = line
-            .unwrap_or_else(|| panic!("{script}: {}", served.log()))
-            .unwrap();
-        served
+        Self(process::Place::new(env!("CARGO_TARGET_TMPDIR"), RMI, limit))
     }
 }
 
-pub struct Served {
-    pub child: Child,
-    /// The first line of its output.
-    pub uri: String,
-    log: PathBuf,
-}
+impl Deref for Place {
+    type Target = process::Place;
 
-impl Served {
-    pub fn client(&self) -> Client {
-        Client::connect(&self.uri)
+    fn deref(&self) -> &process::Place {
+        &self.0
     }
-
-    pub fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap()
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
-    }
-
-    pub fn end(&mut self, signal: Signal) -> ExitStatus {
-        self.signal(signal);
-        self.child.wait().unwrap()
-    }
-
-    #[track_caller]
-    pub fn stop(&mut self) {
-        assert_eq!(self.end(Signal::TERM).code(), Some(0), "{}", self.log());
-    }
-}
-
-impl Drop for Served {
-    fn drop(&mut self) {
-        drop((self.child.kill(), self.child.wait()));
-    }
-}
-
-#[track_caller]
-pub fn assert_mentions(text: &str, parts: &[&str]) {
-    parts
-        .iter()
-        .for_each(|part| assert!(text.contains(part), "`{part}` is not in:\n{text}"));
 }

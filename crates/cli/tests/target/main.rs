@@ -7,7 +7,7 @@ mod outside;
 mod served;
 mod tools;
 
-use std::net::TcpListener;
+use rmi_testkit::process::free_port;
 
 const NQN: &str = "nqn.2016-06.io.spdk:test";
 
@@ -18,14 +18,6 @@ fn on_one_core() -> String {
 
 fn cpus() -> Vec<usize> {
     rmi::Runtime::new().unwrap().handle().cores().to_vec()
-}
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
 }
 
 /// The text of a configuration file that exports `bdev`, which `create` makes, over NVMe/TCP.

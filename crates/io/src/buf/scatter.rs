@@ -283,6 +283,13 @@ pub fn origin(bufs: Bufs<'_>) -> Option<&Region> {
     bufs.0.origin
 }
 
+/// No bytes.
+impl Default for Bufs<'_> {
+    fn default() -> Self {
+        Self::from(&[0u8; 0][..])
+    }
+}
+
 impl<'a> From<&'a [u8]> for Bufs<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {

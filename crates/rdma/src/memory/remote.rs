@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use smallvec::SmallVec;
 
 use crate::builder::MOST_PORTS;
@@ -37,7 +38,8 @@ pub(crate) struct Segment {
     pub(crate) keys: Keys,
 }
 
-/// Names memory that a node has exposed. Send it to a peer as [`to_bytes`](Self::to_bytes).
+/// Names memory that a node has exposed. Send it to a peer as [`to_bytes`](Self::to_bytes), or
+/// with serde.
 ///
 /// Any peer that has it may use it, until the exposure ends or that node restarts.
 #[derive(Clone, PartialEq, Eq)]
@@ -151,6 +153,18 @@ impl RemoteBuf {
             return Ok(());
         };
         Err(Error::new(ErrorKind::AccessDenied, why))
+    }
+}
+
+impl Serialize for RemoteBuf {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_bytes().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RemoteBuf {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::from_bytes(&Vec::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod descriptor;
 mod requests;
+mod unsaved;
 
 use std::fmt;
 use std::sync::Arc;
@@ -62,6 +63,16 @@ impl Bdev {
     /// of an `IoBuf`, and of a request from SPDK, is both.
     pub fn bounces(&self) -> u64 {
         self.descriptor.needs.bounces()
+    }
+
+    /// Has `save_config` leave this bdev out from now on. That is for a base which the call in
+    /// [`Registration::saved_as`](crate::Registration::saved_as) makes again itself. Parks.
+    ///
+    /// # Errors
+    /// `Offline` if it has been deleted.
+    #[track_caller]
+    pub fn omit_from_saved_config(&self) -> Result<()> {
+        unsaved::omit(&self.descriptor)
     }
 }
 

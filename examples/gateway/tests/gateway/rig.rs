@@ -1,0 +1,54 @@
+//! What the gateway's tests share.
+
+use std::time::Duration;
+
+use rmi::block::{BlockDevice, WriteOptions};
+use rmi::io::IoBuf;
+use rmi::spdk::Spdk;
+use rmi_testkit::process::Place;
+
+pub const KEY: &str = "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
+
+/// A folder with the files `key` and `other-key`.
+pub fn place(seconds: u64) -> Place {
+    let place = Place::new(
+        env!("CARGO_TARGET_TMPDIR"),
+        env!("CARGO_BIN_EXE_gateway"),
+        Duration::from_secs(seconds),
+    );
+    place.run(&format!(
+        "umask 077; echo {KEY} >key; echo ff{KEY} >other-key"
+    ));
+    place
+}
+
+/// Starts SPDK in this process, if no test has. Calls to it work from the tests' OS threads.
+pub fn spdk() -> &'static Spdk {
+    static SPDK: std::sync::OnceLock<Spdk> = std::sync::OnceLock::new();
+    SPDK.get_or_init(|| {
+        let runtime = rmi::Runtime::builder().cores([cpus()[0]]);
+        Spdk::builder()
+            .runtime(runtime)
+            .pci(false)
+            .huge_pages(false)
+            .start()
+            .unwrap()
+    })
+}
+
+pub fn cpus() -> &'static [usize] {
+    static CPUS: std::sync::OnceLock<Vec<usize>> = std::sync::OnceLock::new();
+    CPUS.get_or_init(|| rmi::Runtime::new().unwrap().handle().cores().to_vec())
+}
+
+pub fn read(device: &impl BlockDevice, offset: u64, len: usize) -> Vec<u8> {
+    let mut bytes = IoBuf::new(len);
+    device.read(offset, bytes.bufs_mut()).unwrap();
+    bytes.to_vec()
+}
+
+pub fn write(device: &impl BlockDevice, offset: u64, bytes: &[u8]) {
+    device
+        .write(offset, IoBuf::from(bytes).bufs(), WriteOptions::new())
+        .unwrap();
+}

@@ -1,0 +1,102 @@
+//! Starting a node, from the command line or from an RPC call.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rmi::block::FileDevice;
+use rmi::rdma::{Node, Port, Transport};
+use rmi_mirror::{Mirror, Settings};
+use serde::{Deserialize, Serialize};
+
+use crate::control::Place;
+
+#[derive(clap::Args, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    /// The file or raw device that `mirror create` has labelled
+    disk: PathBuf,
+    /// Listen for the other node here
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: String,
+    /// Where the other node listens
+    #[arg(long, value_name = "HOST:PORT")]
+    peer: String,
+    /// A secret of 16 bytes or more that both nodes have; needed beyond loopback
+    #[arg(long, value_name = "PATH")]
+    key_file: Option<PathBuf>,
+    /// auto, tcp or verbs
+    #[arg(long, default_value = "auto")]
+    #[serde(default)]
+    transport: Transport,
+    /// The RDMA device [default: the one that has the listening address]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// Bypass the page cache
+    #[arg(long)]
+    #[serde(default)]
+    direct: bool,
+    /// The peer is lost after this much silence [default: 5]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+    /// A request fails when it has waited this long for an owner [default: 30]
+    #[arg(long, value_name = "SECONDS")]
+    patience: Option<f64>,
+    /// Take the operator's commands on this socket [default: DISK.sock]
+    #[arg(long, value_name = "PATH")]
+    control: Option<PathBuf>,
+}
+
+impl Options {
+    pub fn start(&self) -> Result<Arc<Mirror>> {
+        let mut settings = Settings::new(&self.peer);
+        settings.timeout = seconds("timeout", self.timeout)?.unwrap_or(settings.timeout);
+        settings.patience = seconds("patience", self.patience)?.unwrap_or(settings.patience);
+        let has_port = self
+            .peer
+            .rsplit_once(':')
+            .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        ensure!(
+            has_port,
+            "the peer is `{}`, but must be HOST:PORT",
+            self.peer
+        );
+        ensure!(
+            self.peer != self.listen,
+            "the peer must be the other node, and not this one"
+        );
+
+        let disk = FileDevice::options().direct(self.direct).open(&self.disk)?;
+        let replica = crate::open(&self.disk, disk)?;
+        let mut node = Node::builder()
+            .listen(&self.listen)
+            .transport(self.transport);
+        if let Some(path) = &self.key_file {
+            let key = rmi::fs::read(path)
+                .with_context(|| format!("could not read {}", path.display()))?;
+            node = node.key(key);
+        }
+        if let Some(device) = &self.device {
+            node = node.port(Port::new(device));
+        }
+        let node = node
+            .peer_timeout(settings.timeout)
+            .build(&rmi::Handle::current())?;
+
+        let place = Place {
+            disk: self.disk.clone(),
+            control: self.control.clone(),
+        };
+        let control = place.listen()?;
+        let mirror = Arc::new(Mirror::start(replica, node, settings)?);
+        control.serve(&mirror)?;
+        Ok(mirror)
+    }
+}
+
+fn seconds(name: &str, value: Option<f64>) -> Result<Option<Duration>> {
+    let is_valid = value.is_none_or(|value| (0.5..=3600.0).contains(&value));
+    ensure!(is_valid, "the {name} must be from 0.5 to 3600 seconds");
+    Ok(value.map(Duration::from_secs_f64))
+}

@@ -1,0 +1,6 @@
+//! The mirror on simulated machines, with power cuts and partitions.
+
+mod campaign;
+mod labels;
+mod pair;
+mod rules;
