@@ -41,6 +41,10 @@ fn install(filter: &[sock_filter]) {
 /// As before Linux 6.13.
 pub fn without_guard_regions() {
     const MADV_GUARD_INSTALL: libc::c_long = 102;
+    // It has neither them nor seccomp.
+    if std::env::var_os("RMI_TEST_EMULATOR").is_some() {
+        return;
+    }
     install(&[
         load(CALL),
         unless_equal_skip(libc::SYS_madvise, 3),

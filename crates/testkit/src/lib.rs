@@ -54,7 +54,11 @@ pub fn in_child_process(body: impl FnOnce()) -> Output {
         body();
         std::process::exit(0);
     }
-    Command::new(env::current_exe().expect("the test binary has a path"))
+    // An emulator does not follow a program into the ones that it starts.
+    let emulator = env::var("RMI_TEST_EMULATOR").unwrap_or_default();
+    Command::new("env")
+        .args(emulator.split_whitespace())
+        .arg(env::current_exe().expect("the test binary has a path"))
         .args([&test_name(), "--exact", "--nocapture", "--include-ignored"])
         .env(MARK, "1")
         .env("RUST_BACKTRACE", "full")

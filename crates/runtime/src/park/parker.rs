@@ -35,6 +35,8 @@ const PENDING: u32 = 0;
 const ASLEEP: u32 = 1;
 const DELIVERED: u32 = 2;
 
+// Some Arm cores have lines of 128 bytes.
+#[cfg_attr(target_arch = "aarch64", repr(align(128)))]
 #[repr(C, align(64))]
 pub(crate) struct Parker {
     state: AtomicU8,

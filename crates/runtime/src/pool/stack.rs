@@ -16,7 +16,7 @@ use crate::sys::memory::{self, Mapping};
 /// Rust probes every page of a large frame. C may not, so the guard is wider than a page.
 const GUARD_BYTES: usize = 16 << 10;
 
-/// Stack tops are staggered by this many cache lines at most. Without that, the hottest lines of
+/// Stack tops are staggered by this many steps of 64 bytes at most. Without that, the hottest lines of
 /// all stacks compete for the same few cache sets. With more, a shallow thread needs two pages.
 const STAGGER_LINES: usize = 16;
 

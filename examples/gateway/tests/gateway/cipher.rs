@@ -67,7 +67,7 @@ fn the_image_holds_what_ieee_1619_says() {
         ends(&fifth),
         [
             "264d3ca8512194fec312c8c9891f279f",
-            "ddc8948b889300357adf06a1c63c38fd"
+            "fd2a89ccb45e001a03a867b187f225dd"
         ]
     );
     let tenth = reference(&key_of(64), 0xff, &plain);

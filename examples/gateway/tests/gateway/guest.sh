@@ -3,15 +3,17 @@
 gateway=$1 host=nqn.2016-06.io.spdk:guest
 cp -a ceph key /run
 cd /run
-mkfifo ceph-ready ready0 ready1
-sleep infinity | "$2/ceph" ceph "$3" >ceph-ready &
+sleep infinity | "$2/ceph" ceph "$3" >ready2 &
+servers[2]=$!
 for id in 0 1; do
   "$gateway" serve -r rpc$id --ceph-conf ceph/ceph.conf --listen 127.0.0.1:442$id --id $id \
-    -- --cores $id -s 512 -u --nap >ready$id &
-  gateways[id]=$!
+    -- --cores $id -u --nap >ready$id &
+  servers[id]=$!
 done
 modprobe nvme-tcp
-for fifo in ready0 ready1 ceph-ready; do read -r _ <$fifo; done
+for id in 0 1 2; do
+  until [ -s ready$id ]; do kill -0 "${servers[id]}"; sleep 0.2; done
+done
 
 format=--format
 for id in 0 1; do
@@ -29,7 +31,7 @@ fio=$!
 until [ $(($(writes 0) + $(writes 1))) -ge 50 ]; do sleep 0.05; done
 used=$(($(writes 1) > $(writes 0)))
 before=$(writes $((1 - used)))
-kill -KILL "${gateways[used]}"
+kill -KILL "${servers[used]}"
 echo "killed the gateway in use"
 wait $fio
 [ "$(writes $((1 - used)))" -gt $((before + 50)) ] && echo "the other gateway took over"

@@ -22,11 +22,12 @@ END
 done
 modprobe --all rdma_ucm nvme-rdma
 for side in 1 2; do
-  mkfifo ready$side
-  "$mirror" target -c $side.json -r /run/rpc$side --cores $((side + 1)) -s 512 -u --nap >ready$side &
+  "$mirror" target -c $side.json -r /run/rpc$side --cores $((side + 1)) -u --nap >ready$side &
   targets[side]=$!
 done
-for side in 1 2; do read -r _ <ready$side; done
+for side in 1 2; do
+  until [ -s ready$side ]; do kill -0 "${targets[side]}"; sleep 0.2; done
+done
 until "$mirror" status 1 | grep -q '^state: *owner'; do sleep 0.5; done
 
 # What is written through the follower is checked there, and again through the owner.
