@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
@@ -25,9 +27,23 @@ def need(package, *probe):
     print(f"scripts/compare: installing {package}", file=sys.stderr)
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     succeeds(*sudo, "apt-get", "update")
-    succeeds(*sudo, "apt-get", "install", "-y", package)
+    succeeds(*sudo, "apt-get", "install", "-y", "--no-install-recommends", package)
     if not succeeds(*probe):
         sys.exit(f"scripts/compare: could not install {package}; install it with your package manager")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(what, is_ready):
+    deadline = time.monotonic() + 30
+    while not is_ready():
+        if time.monotonic() > deadline:
+            sys.exit(f"scripts/compare: {what} did not start")
+        time.sleep(0.05)
 
 
 def result_of(cpus, *command):

@@ -3,14 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-from rounds import BUILT, RMI, RUST_PEERS, in_turns, need, report, succeeds, value_of
+from rounds import BUILT, RMI, RUST_PEERS, in_turns, need, report, succeeds, value_of, wait_until
 
 SIZE = "256M"
 SECONDS = 1
@@ -41,22 +39,23 @@ def report_against_fastest(title, figures):
 
 
 @contextmanager
-def serving(cpus, socket, command):
-    """Starts a server, fills its disk, and gives the options that point fio at it."""
+def running(cpus, command):
     pin = lambda: os.sched_setaffinity(0, cpus)  # noqa: E731
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=pin)
+    server = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=pin)
     try:
-        uri, deadline = f"nbd+unix:///?socket={socket}", time.monotonic() + 10
-        while not succeeds("nbdinfo", "--size", uri):
-            if server.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"scripts/compare: `{' '.join(map(str, command))}` did not start")
-            time.sleep(0.05)
-        target = ["--ioengine=nbd", f"--uri={uri}"]
-        fio(cpus, *target, "--rw=write", "--iodepth=32", "--end_fsync=1")
-        yield target
+        yield server
     finally:
         server.terminate()
         server.wait()
+
+
+def filled(cpus, socket):
+    """Waits for an NBD server, fills its disk, and returns the options that point fio at it."""
+    uri = f"nbd+unix:///?socket={socket}"
+    wait_until(f"the server at {socket}", lambda: succeeds("nbdinfo", "--size", uri))
+    target = ["--ioengine=nbd", f"--uri={uri}"]
+    fio(cpus, *target, "--rw=write", "--iodepth=32", "--end_fsync=1")
+    return target
 
 
 def servers(sockets, images, is_memory):
@@ -80,8 +79,10 @@ def nbd(rounds, cpus):
     for backing, folder in [("memory", "/dev/shm"), ("a cached file", BUILT)]:
         with ExitStack() as stack:
             sockets, images = (stack.enter_context(tempfile.TemporaryDirectory(dir=it)) for it in [None, folder])
-            started = servers(sockets, images, backing == "memory")
-            targets = {name: stack.enter_context(serving(cpus, *server)) for name, *server in started}
+            targets = {}
+            for name, socket, command in servers(sockets, images, backing == "memory"):
+                stack.enter_context(running(cpus, command))
+                targets[name] = filled(cpus, socket)
             for pattern in ["randread", "randwrite"]:
                 for connections, depth in LOADS:
                     load = [f"--rw={pattern}", f"--numjobs={connections}", f"--iodepth={depth}"]

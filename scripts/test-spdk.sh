@@ -21,7 +21,15 @@ starts_in_the_guest() {
 only_if needs_tools "SPDK's spdk_nvme_perf, spdk_dd, spdk_tgt and spdk_top" \
   hash spdk_nvme_perf spdk_dd spdk_tgt spdk_top
 only_if needs_guest "QEMU, and an SPDK that starts in it (--target-arch=haswell)" starts_in_the_guest
+if pkg-config --exists spdk_bdev_rbd; then
+  for tool in ceph-mon:ceph-mon ceph-osd:ceph-osd rbd:ceph-common; do
+    command -v "${tool%:*}" >/dev/null || install_package "${tool#*:}"
+  done
+fi
+only_if needs_ceph "an SPDK with its RBD module (--with-rbd)" pkg-config --exists spdk_bdev_rbd
 
 step "example blobstore" "$target/debug/examples/blobstore"
 step "the SPDK suite" cargo test "${with_features[@]}" --test spdk --test target -- "${chosen[@]}"
+step "the gateway" cargo test "${with_features[@]}" --test gateway -- "${chosen[@]}"
+step "the mirror, in the guest" cargo test "${with_features[@]}" --test live -- "${chosen[@]}" needs_guest
 step "doctests, with SPDK" cargo test "${with_features[@]}" --doc -- spdk

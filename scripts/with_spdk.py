@@ -8,10 +8,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from rounds import RMI, RUST_PEERS, in_turns, report, value_of
+from rounds import RMI, RUST_PEERS, free_port, in_turns, report, value_of, wait_until
+from storage import running
 
 SECONDS = 2
 NQN = "nqn.2016-06.io.spdk:bench"
@@ -56,10 +56,13 @@ def bdev_reads(rounds, cpu, folder):
         report(f"Reads of a {kind} bdev, depth 32, 1 core", "ns", figures, ("rmi", "bdevperf"))
 
 
-def nvme_tcp(cpus, folder, *target):
+def is_open(port):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def nvme_tcp(cpus, folder, *target):
+    port = free_port()
     address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": str(port)}
     nvmf = [
         ("nvmf_create_transport", {"trtype": "TCP"}),
@@ -69,22 +72,12 @@ def nvme_tcp(cpus, folder, *target):
     ]
     config = configuration(folder / "nvmf.json", bdev=disk("malloc"), nvmf=nvmf)
     command = [*target, "-c", config, "-r", folder / "rpc", "-m", f"[{cpus[0]}]", "-u", *NO_HUGE]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        while True:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            if server.poll() is not None:
-                sys.exit(f"scripts/compare: {target[0]} did not start")
-            time.sleep(0.05)
+    with running(cpus, command):
+        wait_until(target[0], lambda: is_open(port))
         where = " ".join(f"{key}:{value}" for key, value in (address | {"subnqn": NQN}).items())
         load = ["-q", 32, "-o", 4096, "-w", "randread", "-t", SECONDS, "-c", hex(1 << cpus[1])]
         text = output_of(cpus[1], program("spdk_nvme_perf"), "-r", where, *NO_HUGE, *load)
         return 1e9 / float(re.search(r"Total\s*:\s*([\d.]+)", text)[1])
-    finally:
-        server.terminate()
-        server.wait()
 
 
 def spdk(rounds, cpus):

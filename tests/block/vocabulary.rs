@@ -106,3 +106,15 @@ fn an_error_survives_a_trip_through_stds() {
     assert_eq!(cancelled.kind(), ErrorKind::Cancelled);
     assert!(rmi::io::is_cancellation(&cancelled.into()));
 }
+
+#[test]
+fn an_error_survives_a_trip_through_serde() {
+    let _limit = time_limit();
+    let text = serde_json::to_string(&Error::new(ErrorKind::NoSpace, "full")).unwrap();
+    assert_eq!(text, r#"["NoSpace","full"]"#);
+    let back: Error = serde_json::from_str(&text).unwrap();
+    assert_eq!(
+        (back.kind(), &*back.to_string()),
+        (ErrorKind::NoSpace, "full")
+    );
+}

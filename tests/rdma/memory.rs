@@ -113,6 +113,9 @@ fn keys_bounds_and_rights_are_checked_here_and_enforced_there() {
         };
         let readable = exposed_by(peer, 64, Access::Read);
         let writable = exposed_by(peer, 64, Access::Write);
+        let text = serde_json::to_string(&readable).unwrap();
+        let back: RemoteBuf = serde_json::from_str(&text).unwrap();
+        assert_eq!(back.to_bytes(), readable.to_bytes());
         let refused_here = [
             peer.write(&readable, 0, &[0]),
             peer.read(&writable, 0, &mut [0]),

@@ -1,7 +1,7 @@
 //! The command `mirror`, as processes with real files and sockets.
 
 mod commands;
-#[cfg(feature = "spdk")]
+#[cfg(all(feature = "spdk", feature = "verbs"))]
 mod guest;
 mod kills;
 
