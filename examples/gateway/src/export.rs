@@ -89,7 +89,8 @@ pub fn check_hosts(hosts: &[String]) -> Result<()> {
         !hosts.is_empty(),
         "no host is listed; a host's NQN is in its /etc/nvme/hostnqn"
     );
-    for host in hosts {
+    for (index, host) in hosts.iter().enumerate() {
+        ensure!(!hosts[..index].contains(host), "{host:?} is listed twice");
         ensure!(
             host.starts_with("nqn."),
             "{host:?} is not an NQN; a host's is in its /etc/nvme/hostnqn"

@@ -1,5 +1,7 @@
 //! The first block of an image. `docs/gateway.md` has the layout.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use bytes::{Buf, BufMut};
 use rmi::block::{BlockDevice, DeviceId, WriteOptions};
@@ -14,6 +16,7 @@ const MAGIC: &[u8; 8] = b"RMIGATEW";
 const VERSION: u32 = 1;
 const SIZE: usize = 4096;
 const BLOCK_SIZES: [u32; 2] = [512, 4096];
+const SETTLING_TIME: Duration = Duration::from_millis(250);
 
 /// What a volume's header says.
 #[derive(Debug)]
@@ -37,7 +40,7 @@ impl Header {
             "it is a volume already; add it without `format`"
         );
         ensure!(
-            front.iter().all(|&byte| byte == 0),
+            is_blank(&front) && looks_new(image)?,
             "it holds other data; only a new image is formatted"
         );
 
@@ -51,6 +54,12 @@ impl Header {
         out.put_slice(&secret.fingerprint(id));
         checksum.copy_from_slice(&crc32c::crc32c(body).to_le_bytes());
         image.write(0, block.bufs(), WriteOptions::new().with_fua(true))?;
+        // There is no lock across gateways. Of two that format together, this leaves the last.
+        rmi::sleep(SETTLING_TIME);
+        ensure!(
+            *read_front(image, SIZE)? == *block,
+            "another gateway has just formatted it too; add it without `format`"
+        );
         Ok(Self { id, block_size })
     }
 
@@ -60,7 +69,7 @@ impl Header {
         let (body, checksum) = block.split_at(SIZE - 4);
         let fields = body.strip_prefix(MAGIC);
         let mut fields =
-            fields.context("it has no gateway's header; `format` gives a new image one")?;
+            fields.context("it has no gateway's header; `format` gives a new image one, but would lose an old volume's data")?;
         let damaged =
             "its header is damaged; restore the first 4096 bytes from a snapshot or a backup";
         ensure!(checksum == crc32c::crc32c(body).to_le_bytes(), damaged);
@@ -80,6 +89,23 @@ impl Header {
         );
         Ok(Self { id, block_size })
     }
+}
+
+fn is_blank(bytes: &[u8]) -> bool {
+    bytes.iter().all(|&byte| byte == 0)
+}
+
+/// Whether the 16 MiB after the header are blank. Partition tables and file systems start there.
+fn looks_new(image: &impl BlockDevice) -> Result<bool> {
+    let end = image.info().size.min(17 * DATA_START);
+    for offset in (DATA_START..end).step_by(DATA_START as usize) {
+        let mut part = IoBuf::try_new(DATA_START.min(end - offset) as usize)?;
+        image.read(offset, part.bufs_mut())?;
+        if !is_blank(&part) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn read_front(image: &impl BlockDevice, len: usize) -> Result<IoBuf> {

@@ -29,6 +29,9 @@ impl Volume {
             )),
         };
         check()?;
+        // A session that this node's heartbeats would end at once would only leave it stale.
+        let deaf = |cause| Failure::NotNow(format!("the follower cannot reach the owner: {cause}"));
+        self.ask_peer().map_err(deaf)?;
         let _quiet = self.gate.write();
         check()?;
         let joined = self.replica.update(|mine| {
@@ -46,6 +49,10 @@ impl Volume {
         self.replica.check(change, data.bufs())?;
         let _open = self.gate.read();
         let session = self.in_session(id)?;
+        // The owner's map has this too, but would lose it if its disk were restored from a backup.
+        if self.replica.state() == State::Stale {
+            self.replica.mark(change.range())?;
+        }
         let applied = self.replica.apply(change, data.bufs());
         if applied.is_err() {
             session.life.cancel();

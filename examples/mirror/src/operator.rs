@@ -47,7 +47,9 @@ impl Replica {
             peer: "unknown, as this node is not running".into(),
             copied: 0,
             bounces: 0,
-            problem: (standing.state == State::Diverged).then(|| DIVERGED.into()),
+            problem: (standing.state == State::Diverged)
+                .then(|| DIVERGED.into())
+                .or(self.failure()),
         }
     }
 }
@@ -70,6 +72,11 @@ impl Mirror {
             (
                 is_waiting,
                 "it waits to hear that it is still the owner; start the peer, or promote",
+            ),
+            (
+                !label.state.is_owner()
+                    && (peer.starts_with("follower") || peer.starts_with("stale")),
+                "neither node is the owner; promote the one that is up to date",
             ),
         ];
         let problem = problems

@@ -288,6 +288,11 @@ impl Replica {
         dirty.count_ones(..) < before
     }
 
+    /// Why the label cannot be written, if it cannot. It does not wait for a write.
+    pub(crate) fn failure(&self) -> Option<String> {
+        self.pen.try_lock()?.clone()
+    }
+
     pub(crate) fn store_map(&self) -> Result<()> {
         self.store(&mut self.pen.lock(), &self.standing())
     }
@@ -299,11 +304,12 @@ impl Replica {
             let write = |&slot| self.disk.write(slot, label.bufs(), DURABLE);
             // A write that was given up could leave the only good slot to be torn by the next.
             let written = rmi::CancelToken::new().run(|| SLOTS.iter().try_for_each(write));
-            *failure = written.err().map(|error| error.to_string());
+            *failure = written.err().map(|cause| {
+                format!("could not write the label: {cause}; mend the disk, and restart")
+            });
         }
-        if let Some(cause) = failure {
-            let problem = format!("could not write the label: {cause}; mend the disk, and restart");
-            return Err(Error::new(ErrorKind::Io, problem));
+        if let Some(problem) = failure {
+            return Err(Error::new(ErrorKind::Io, problem.clone()));
         }
         let mut map = self.map.lock();
         dirty.intersect_with(&map.dirty);

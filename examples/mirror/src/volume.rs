@@ -286,7 +286,11 @@ impl BlockDevice for Mirror {
     }
 
     fn flush(&self) -> block::Result<()> {
-        match self.attempt(|place| self.change_at(place, Change::Flush, Bufs::default())) {
+        let flush = |place: Place<'_>| self.change_at(place, Change::Flush, Bufs::default());
+        if self.volume.replica.state().is_owner() {
+            return self.submit(flush);
+        }
+        match self.attempt(flush) {
             Ok(()) => Ok(()),
             Err(Failure::Disk(error)) if self.volume.replica.state() != State::Diverged => {
                 Err(error)

@@ -42,6 +42,7 @@ impl Volume {
     /// Ends the session if the peer is silent, or has left it.
     pub fn beat(&self) {
         let session = self.session();
+        let was_up_to_date = self.replica.state() == State::Follower;
         let pulse = self.ask_peer();
         let news = match &pulse {
             Ok(Pulse { standing, .. }) => format!("{}, epoch {}", standing.state, standing.epoch),
@@ -56,6 +57,10 @@ impl Volume {
             // The follower is the first to start a session, so only the owner can miss the other.
             Ok(pulse) if pulse.session != Some(session.id) && self.replica.state().is_owner() => {
                 self.give_up(&session, &"the follower has left it");
+            }
+            // The follower's session has had both ends once its catch-up is over.
+            Ok(pulse) if pulse.session != Some(session.id) && was_up_to_date => {
+                self.give_up(&session, &"the owner has left it");
             }
             Ok(_) => {}
             Err(cause) => self.give_up(&session, &cause),
@@ -103,7 +108,10 @@ impl Volume {
             Verdict::FallBehind => self.fall_behind(mine),
             Verdict::Lead { is_whole } => {
                 let result = self.lead(theirs, is_whole);
-                self.is_confirmed.store(true, SeqCst);
+                // A follower that refuses may have just been promoted. One whose disk fails has not.
+                if matches!(result, Err(Failure::Disk(_))) {
+                    self.is_confirmed.store(true, SeqCst);
+                }
                 result
             }
             Verdict::Nothing => {

@@ -18,7 +18,7 @@ pub(super) fn allowed(host: &Host) -> Finding {
     if !refused.is_empty() {
         let fix = format!(
             "choose among {allowed}, or start the service under `taskset -c {}` in a cpuset that has them",
-            list_of(host.cores.iter().copied())
+            list_of(host.allowed.iter().chain(&host.cores).copied())
         );
         return Level::Problem.finding(format!("this process may not use CPU {refused}"), fix);
     }

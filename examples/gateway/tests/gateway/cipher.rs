@@ -170,6 +170,8 @@ fn an_image_of_format_1_opens_and_a_wrong_damaged_or_newer_one_is_refused() {
         let (damaged, used) = (image_of_format_1(|_| ()), image());
         write(&damaged, 512, &[1; 512]);
         write(&used, 64 << 10, &[1; 512]);
+        let headless = image_of_format_1(|_| ());
+        write(&headless, 0, &[0; 4096]);
         for (result, cause) in [
             (Header::read(&good, &wrong), "key is wrong"),
             (Header::read(&damaged, &secret), "damaged"),
@@ -184,6 +186,7 @@ fn an_image_of_format_1_opens_and_a_wrong_damaged_or_newer_one_is_refused() {
             (Header::read(&image(), &secret), "no gateway's header"),
             (Header::write(&good, &wrong, 4096), "a volume already"),
             (Header::write(&used, &secret, 4096), "other data"),
+            (Header::write(&headless, &secret, 4096), "other data"),
             (Header::write(&image(), &secret, 1024), "512 or 4096"),
         ] {
             assert_mentions(&result.unwrap_err().to_string(), &[cause]);

@@ -145,6 +145,7 @@ fn needs_ceph_for_volumes_that_come_go_and_outlive_their_gateway() {
             ("rbd/absent", "--key-file key", "could not open rbd/absent"),
             ("other/b", "--key-file key", "no gateway's header"),
             ("other/b", "--key-file key --host laptop", "not an NQN"),
+            ("other/b", &format!("--key-file key --host {HOST}"), "twice"),
             (
                 "other/b",
                 "--key-file key --format --host nqn.bad",

@@ -20,7 +20,7 @@ type Job = Box<dyn FnOnce(Arc<Mirror>) + Send>;
 /// One machine. The test reaches it only through std's locks, which no crash can leave held.
 pub struct Side {
     name: &'static str,
-    peer: &'static str,
+    pub peer: &'static str,
     pub machine: Machine,
     pub disk: Disk,
     jobs: Arc<Mutex<VecDeque<Job>>>,

@@ -86,6 +86,8 @@ fn a_restarted_owner_serves_nothing_until_it_hears_its_peer_or_its_operator() {
             &sides[0].read(0).unwrap_err().to_string(),
             &["may no longer be the owner"],
         );
+        // The follower may have lost what was not flushed, and may yet be promoted.
+        assert!(sides[0].run(BlockDevice::flush).is_err());
         sides[0].promote(false).unwrap();
         assert_eq!(sides[0].read(0).unwrap(), 1);
     });
@@ -269,8 +271,46 @@ fn an_owner_that_is_restored_from_a_backup_does_not_overwrite_its_follower() {
         sides[0].overwrite(&backup);
         sides[0].start();
         sides[0].wait_for(State::Diverged);
+        sides[0].run(Mirror::discard_changes).unwrap();
+        wait_until(
+            || sides[1].status().problem,
+            |it| it.as_ref().is_some_and(|it| it.starts_with("neither")),
+        );
         sides[1].promote(false).unwrap();
         assert_eq!(sides[1].read(0).unwrap(), 5);
+    });
+}
+
+#[test]
+fn an_owner_that_is_restored_in_a_catch_up_undoes_what_it_had_copied() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        follower.crash();
+        owner.wait_for(State::Alone);
+        let backup = owner.raw(0, DATA_START + SIZE);
+        (0..16).for_each(|region| owner.write(region * REGION, 1).unwrap());
+        owner
+            .disk
+            .inject(Fault::delay(TIMEOUT / 4).on([Operation::Read]).times(4));
+        follower.start();
+        wait_until(|| owner.status(), |it| it.copied > 0);
+        owner.crash();
+        owner.overwrite(&backup);
+        owner.start();
+        rmi::sleep(2 * TIMEOUT);
+        wait_until_mirrored(&sides);
+        assert_identical(&sides);
+    });
+}
+
+#[test]
+fn a_follower_with_a_wrong_address_for_its_owner_is_not_made_stale() {
+    check(|[_owner, mut follower]| {
+        follower.crash();
+        follower.peer = "esat";
+        follower.start();
+        rmi::sleep(5 * TIMEOUT);
+        assert_eq!(follower.status().state, State::Follower);
     });
 }
 

@@ -8,11 +8,12 @@ mod node;
 mod target;
 
 use std::io::Write;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use rmi::block::{BlockDevice, FileDevice};
 use rmi::nbd::{Address, Listener, Server};
@@ -43,9 +44,9 @@ enum Command {
         /// Listen for clients on unix:PATH, HOST:PORT, or a PORT of 127.0.0.1
         #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:10809")]
         nbd: Address,
-        /// CPUs to run on, such as 0,1 [default: all allowed]
-        #[arg(long, value_name = "LIST", value_delimiter = ',')]
-        cores: Vec<usize>,
+        /// CPUs to run on, such as 0,1 or 2-7 [default: all allowed]
+        #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = cpus)]
+        cores: Vec<RangeInclusive<usize>>,
     },
     /// Run SPDK's targets, with the method bdev_mirror_create (needs the feature `spdk`)
     #[command(disable_help_flag = true)]
@@ -93,10 +94,19 @@ fn size(text: &str) -> Result<u64, parse_size::Error> {
     parse_size::Config::new().with_binary().parse_size(text)
 }
 
+fn cpus(text: &str) -> Result<RangeInclusive<usize>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let [first, last] = [first.parse::<u16>()?, last.parse()?].map(usize::from);
+    ensure!(first <= last, "a range goes upward");
+    Ok(first..=last)
+}
+
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Create(options) => create(&options),
-        Command::Serve { node, nbd, cores } => serve(&node, &nbd, cores),
+        Command::Serve { node, nbd, cores } => {
+            serve(&node, &nbd, cores.into_iter().flatten().collect())
+        }
         #[cfg(feature = "spdk")]
         Command::Target { arguments } => return target::main(arguments),
         #[cfg(not(feature = "spdk"))]
