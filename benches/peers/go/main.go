@@ -1,6 +1,6 @@
 // The same work as benches/peers/rust, on Go, for scripts/compare. It uses every allowed CPU.
 //
-//	peers-go yield | ping-pong | spawn | sieve LIMIT FILTERS CAPACITY
+//	peers-go yield | ping-pong | spawn | mutex | fan-in | select | sieve LIMIT FILTERS CAPACITY
 package main
 
 import (
@@ -17,6 +17,10 @@ const (
 	roundTrips = 1_000_000
 	batches    = 300
 	batch      = 1000
+	crowd      = 8
+	choices    = 4
+	each       = 250_000
+	capacity   = 64
 )
 
 // timeEach runs work once to warm up, and prints the nanoseconds per operation of a second run.
@@ -72,6 +76,71 @@ func spawnAndJoin() {
 	}
 }
 
+func mutex() {
+	var group sync.WaitGroup
+	var lock sync.Mutex
+	count := 0
+	for i := 0; i < crowd; i++ {
+		group.Add(1)
+		go func() {
+			defer group.Done()
+			for n := 0; n < each; n++ {
+				lock.Lock()
+				count++
+				lock.Unlock()
+			}
+		}()
+	}
+	group.Wait()
+	if count != crowd*each {
+		panic("wrong count")
+	}
+}
+
+func feed(queue chan uint64) chan uint64 {
+	go func() {
+		for n := uint64(0); n < each; n++ {
+			queue <- n
+		}
+	}()
+	return queue
+}
+
+func checkSum(sum, senders uint64) {
+	if sum != senders*each*(each-1)/2 {
+		panic("wrong sum")
+	}
+}
+
+func fanIn() {
+	queue, sum := make(chan uint64, capacity), uint64(0)
+	for i := 0; i < crowd; i++ {
+		feed(queue)
+	}
+	for i := 0; i < crowd*each; i++ {
+		sum += <-queue
+	}
+	checkSum(sum, crowd)
+}
+
+func selectOfFour() {
+	fed := func() chan uint64 { return feed(make(chan uint64, capacity)) }
+	a, b, c, d, sum := fed(), fed(), fed(), fed(), uint64(0)
+	for i := 0; i < choices*each; i++ {
+		select {
+		case n := <-a:
+			sum += n
+		case n := <-b:
+			sum += n
+		case n := <-c:
+			sum += n
+		case n := <-d:
+			sum += n
+		}
+	}
+	checkSum(sum, choices)
+}
+
 // filter sends on count the primes found before it, with its own and all later ones.
 func filter(input <-chan uint64, filtersLeft, found int, count chan<- int) {
 	if filtersLeft == 0 {
@@ -109,7 +178,7 @@ func sieve(limit, filters, capacity int) {
 }
 
 func usage() {
-	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | sieve LIMIT FILTERS CAPACITY")
+	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | mutex | fan-in | select | sieve LIMIT FILTERS CAPACITY")
 	os.Exit(2)
 }
 
@@ -129,6 +198,12 @@ func main() {
 		timeEach(roundTrips, pingPong)
 	case len(arguments) == 1 && arguments[0] == "spawn":
 		timeEach(batches*batch, spawnAndJoin)
+	case len(arguments) == 1 && arguments[0] == "mutex":
+		timeEach(crowd*each, mutex)
+	case len(arguments) == 1 && arguments[0] == "fan-in":
+		timeEach(crowd*each, fanIn)
+	case len(arguments) == 1 && arguments[0] == "select":
+		timeEach(choices*each, selectOfFour)
 	case len(arguments) == 4 && arguments[0] == "sieve":
 		sieve(number(arguments[1]), number(arguments[2]), number(arguments[3]))
 	default:

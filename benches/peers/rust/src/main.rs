@@ -11,6 +11,7 @@ mod on_rmi;
 mod on_tokio;
 #[cfg(feature = "spdk")]
 mod passthrough;
+mod scale;
 mod sockets;
 
 use std::process::ExitCode;
@@ -21,12 +22,24 @@ const YIELDS: u64 = 2_000_000;
 const ROUND_TRIPS: u64 = 1_000_000;
 const BATCHES: u64 = 300;
 const BATCH: u64 = 1000;
+/// Threads that share a mutex or a queue.
+const CROWD: u64 = 8;
+/// Queues in a `select`.
+const CHOICES: u64 = 4;
+/// Locks or messages for each of those.
+const EACH: u64 = 250_000;
+const CAPACITY: usize = 64;
 
 #[derive(Clone, Copy)]
 struct Sieve {
     limit: u64,
     filters: u64,
     capacity: usize,
+}
+
+/// Checks the sum of what `senders` have sent, each from 0 up to `EACH`.
+fn check_sum(sum: u64, senders: u64) {
+    assert_eq!(sum, senders * EACH * (EACH - 1) / 2);
 }
 
 fn cpus() -> usize {
@@ -65,6 +78,12 @@ fn run(arguments: &[&str]) -> Option<String> {
         ["rmi", "ping-pong"] => on_rmi::ping_pong_spsc(),
         ["rmi", "ping-pong-mpmc"] => on_rmi::ping_pong_mpmc(),
         ["rmi", "spawn"] => on_rmi::spawn_and_join(),
+        ["rmi", "mutex"] => on_rmi::mutex(),
+        ["rmi", "fan-in"] => on_rmi::fan_in(),
+        ["rmi", "select"] => on_rmi::select(),
+        ["rmi", "threads", count] => scale::threads(count.parse().ok()?),
+        ["rmi", "timers", count] => scale::timers(count.parse().ok()?),
+        ["rmi", "connections", count] => scale::connections(count.parse().ok()?),
         ["rmi", "uneven"] => on_rmi::uneven_tasks(),
         ["rmi", "parked"] => footprint::bytes_per_parked_thread(),
         ["rmi", "dump"] => diagnostics::dump().0,
@@ -90,9 +109,15 @@ fn run(arguments: &[&str]) -> Option<String> {
         ["tokio", "yield"] => on_tokio::yields(),
         ["tokio", "ping-pong"] => on_tokio::ping_pong(),
         ["tokio", "spawn"] => on_tokio::spawn_and_join(),
+        ["tokio", "mutex"] => on_tokio::mutex(),
+        ["tokio", "fan-in"] => on_tokio::fan_in(),
+        ["tokio", "select"] => on_tokio::select(),
         ["may", "yield"] => on_may::yields(),
         ["may", "ping-pong"] => on_may::ping_pong(),
         ["may", "spawn"] => on_may::spawn_and_join(),
+        ["may", "mutex"] => on_may::mutex(),
+        ["may", "fan-in"] => on_may::fan_in(),
+        ["may", "select"] => on_may::select(),
         _ => return None,
     };
     Some(format!(r#"{{"value": {value}}}"#))

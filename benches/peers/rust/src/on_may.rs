@@ -1,10 +1,15 @@
 //! The work on may, with its fastest channel. may has no bounded one, so its senders never wait.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use may::coroutine::{self, JoinHandle};
 use may::sync::spsc::{Receiver, channel};
+use may::sync::{Mutex, mpsc};
 
-use crate::{BATCH, BATCHES, ROUND_TRIPS, Sieve, YIELDS};
+use crate::{BATCH, BATCHES, CHOICES, CROWD, EACH, ROUND_TRIPS, Sieve, YIELDS, check_sum};
 
 /// Ends a stream. may's receiver can miss a disconnection that races with its parking.
 const END: u64 = u64::MAX;
@@ -59,6 +64,51 @@ pub fn spawn_and_join() -> f64 {
             let sum: u64 = threads.into_iter().map(|t| t.join().unwrap()).sum();
             assert_eq!(sum, BATCH * (BATCH - 1) / 2);
         }
+    })
+}
+
+pub fn mutex() -> f64 {
+    time_each(CROWD * EACH, || {
+        let count = Arc::new(Mutex::new(0));
+        let add = |count: Arc<Mutex<u64>>| (0..EACH).for_each(|_| *count.lock().unwrap() += 1);
+        let shares = (0..CROWD).map(|_| Arc::clone(&count));
+        let threads: Vec<_> = shares.map(|it| spawn(move || add(it))).collect();
+        threads.into_iter().for_each(|it| it.join().unwrap());
+        assert_eq!(*count.lock().unwrap(), CROWD * EACH);
+    })
+}
+
+fn feed(sender: mpsc::Sender<u64>) {
+    spawn(move || (0..EACH).for_each(|n| sender.send(n).unwrap()));
+}
+
+pub fn fan_in() -> f64 {
+    time_each(CROWD * EACH, || {
+        let (sender, receiver) = mpsc::channel();
+        (0..CROWD).for_each(|_| feed(sender.clone()));
+        let messages = (0..CROWD * EACH).map(|_| receiver.recv().unwrap());
+        check_sum(messages.sum(), CROWD);
+    })
+}
+
+/// may's `select!` starts a coroutine for each case each time. This form keeps them.
+pub fn select() -> f64 {
+    time_each(CHOICES * EACH, || {
+        let (queues, sum) = ([(); 4].map(|()| mpsc::channel()), &AtomicU64::new(0));
+        may::cqueue::scope(|events| {
+            for (token, (sender, receiver)) in queues.into_iter().enumerate() {
+                feed(sender.clone());
+                may::go!(events, token, move |event| {
+                    let _open = sender;
+                    for n in receiver.iter().take(EACH as usize) {
+                        event.send(token);
+                        sum.fetch_add(n, Relaxed);
+                    }
+                });
+            }
+            while events.poll(None).is_ok() {}
+        });
+        check_sum(sum.load(Relaxed), CHOICES);
     })
 }
 

@@ -1,11 +1,12 @@
 //! The work on rmi. Its sieve is `rmi bench prime`.
 
 use std::hint::black_box;
+use std::sync::Arc;
 
 use rmi::Runtime;
-use rmi::sync::{queue, spsc};
+use rmi::sync::{Mutex, queue, spsc};
 
-use crate::{BATCH, BATCHES, ROUND_TRIPS, YIELDS};
+use crate::{BATCH, BATCHES, CAPACITY, CHOICES, CROWD, EACH, ROUND_TRIPS, YIELDS, check_sum};
 
 fn time_each(operations: u64, work: fn()) -> f64 {
     let runtime = Runtime::new().unwrap();
@@ -60,6 +61,48 @@ pub fn spawn_and_join() -> f64 {
             let sum: u64 = threads.into_iter().map(|t| t.join().unwrap()).sum();
             assert_eq!(sum, BATCH * (BATCH - 1) / 2);
         }
+    })
+}
+
+pub fn mutex() -> f64 {
+    time_each(CROWD * EACH, || {
+        let count = Arc::new(Mutex::new(0));
+        let add = |count: Arc<Mutex<u64>>| (0..EACH).for_each(|_| *count.lock() += 1);
+        let shares = (0..CROWD).map(|_| Arc::clone(&count));
+        let threads: Vec<_> = shares.map(|it| rmi::spawn(move || add(it))).collect();
+        threads.into_iter().for_each(|it| it.join().unwrap());
+        assert_eq!(*count.lock(), CROWD * EACH);
+    })
+}
+
+fn feed(sender: queue::Sender<u64>) {
+    rmi::spawn(move || (0..EACH).for_each(|n| sender.send(n).unwrap()));
+}
+
+pub fn fan_in() -> f64 {
+    time_each(CROWD * EACH, || {
+        let (sender, receiver) = queue::bounded(CAPACITY);
+        (0..CROWD).for_each(|_| feed(sender.clone()));
+        let messages = (0..CROWD * EACH).map(|_| receiver.recv().unwrap());
+        check_sum(messages.sum(), CROWD);
+    })
+}
+
+pub fn select() -> f64 {
+    time_each(CHOICES * EACH, || {
+        let [a, b, c, d] = [(); 4].map(|()| queue::bounded(CAPACITY));
+        [&a, &b, &c, &d]
+            .into_iter()
+            .for_each(|it| feed(it.0.clone()));
+        let messages = (0..CHOICES * EACH).map(|_| {
+            queue::select! {
+                recv(a.1) -> n => n.unwrap(),
+                recv(b.1) -> n => n.unwrap(),
+                recv(c.1) -> n => n.unwrap(),
+                recv(d.1) -> n => n.unwrap(),
+            }
+        });
+        check_sum(messages.sum(), CHOICES);
     })
 }
 

@@ -1,10 +1,15 @@
 //! The work on tokio, with its faster single-threaded scheduler where there is one CPU.
 
+use std::sync::Arc;
+
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::mpsc::{Receiver, channel};
+use tokio::sync::Mutex;
+use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::task::JoinHandle;
 
-use crate::{BATCH, BATCHES, ROUND_TRIPS, Sieve, YIELDS};
+use crate::{
+    BATCH, BATCHES, CAPACITY, CHOICES, CROWD, EACH, ROUND_TRIPS, Sieve, YIELDS, check_sum,
+};
 
 fn runtime() -> Runtime {
     match crate::cpus() {
@@ -64,6 +69,60 @@ pub fn spawn_and_join() -> f64 {
             }
             assert_eq!(sum, BATCH * (BATCH - 1) / 2);
         }
+    })
+}
+
+pub fn mutex() -> f64 {
+    time_each(CROWD * EACH, || async {
+        let count = Arc::new(Mutex::new(0));
+        let add = |count: Arc<Mutex<u64>>| async move {
+            for _ in 0..EACH {
+                *count.lock().await += 1;
+            }
+        };
+        let shares = (0..CROWD).map(|_| Arc::clone(&count));
+        for task in Vec::from_iter(shares.map(add).map(tokio::spawn)) {
+            task.await.unwrap();
+        }
+        assert_eq!(*count.lock().await, CROWD * EACH);
+    })
+}
+
+fn feed(sender: Sender<u64>) {
+    tokio::spawn(async move {
+        for n in 0..EACH {
+            sender.send(n).await.unwrap();
+        }
+    });
+}
+
+pub fn fan_in() -> f64 {
+    time_each(CROWD * EACH, || async {
+        let ((sender, mut receiver), mut sum) = (channel(CAPACITY), 0);
+        (0..CROWD).for_each(|_| feed(sender.clone()));
+        for _ in 0..CROWD * EACH {
+            sum += receiver.recv().await.unwrap();
+        }
+        check_sum(sum, CROWD);
+    })
+}
+
+pub fn select() -> f64 {
+    time_each(CHOICES * EACH, || async {
+        let [mut a, mut b, mut c, mut d] = [(); 4].map(|()| channel(CAPACITY));
+        [&a, &b, &c, &d]
+            .into_iter()
+            .for_each(|it| feed(it.0.clone()));
+        let mut sum = 0;
+        for _ in 0..CHOICES * EACH {
+            sum += tokio::select! {
+                n = a.1.recv() => n.unwrap(),
+                n = b.1.recv() => n.unwrap(),
+                n = c.1.recv() => n.unwrap(),
+                n = d.1.recv() => n.unwrap(),
+            };
+        }
+        check_sum(sum, CHOICES);
     })
 }
 
