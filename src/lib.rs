@@ -117,5 +117,9 @@ struct Simulation;
 struct Spdk;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/from-callbacks.md")]
+struct FromCallbacks;
+
+#[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
