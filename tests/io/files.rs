@@ -50,6 +50,7 @@ on_both_engines!(
     errors_are_stds,
     calls_on_paths_and_locks_are_stds,
     an_eventfd_is_a_file_without_positions,
+    a_waiting_read_of_an_eventfd_lets_a_write_pass,
     a_read_that_waits_parks_only_its_thread,
     a_timeout_or_a_cancellation_aborts_a_waiting_call,
     a_cancelled_thread_can_still_save_its_data,
@@ -234,6 +235,17 @@ fn an_eventfd_is_a_file_without_positions(_: &Path) {
         .and(counter.read_exact(&mut count))
         .unwrap();
     assert_eq!(u64::from_ne_bytes(count), 3);
+}
+
+fn a_waiting_read_of_an_eventfd_lets_a_write_pass(_: &Path) {
+    let flags = rustix::event::EventfdFlags::CLOEXEC;
+    let mut counter = File::from(rustix::event::eventfd(0, flags).unwrap());
+    let mut reader = counter.try_clone().unwrap();
+    reader.set_read_timeout(Some(LONG)).unwrap();
+    let read = rmi::spawn_local(move || reader.read(&mut [0; 8]));
+    let read = read.join_timeout(SHORT).unwrap_err();
+    counter.write_all(&1u64.to_ne_bytes()).unwrap();
+    assert_eq!(read.join().unwrap().unwrap(), 8);
 }
 
 fn pipe() -> (File, File) {

@@ -6,7 +6,7 @@
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 
 use rmi_sync::MutexGuard;
-use rustix::fs::OFlags;
+use rustix::fs::{FileType, OFlags};
 
 use super::File;
 
@@ -17,19 +17,26 @@ struct Turn<'a> {
     _lock: Option<MutexGuard<'a, ()>>,
 }
 
-/// An eventfd says so only when it is read.
-fn has_no_positions(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::NotSeekable
+/// A seek does not tell, since it succeeds on an eventfd and on many devices whose reads wait.
+fn has_positions(file: &File) -> io::Result<bool> {
+    if let Some(&known) = file.shared.has_positions.get() {
+        return Ok(known);
+    }
+    let kind = FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode);
+    let is_stored = matches!(kind, FileType::RegularFile | FileType::BlockDevice);
+    let find = || is_stored && rustix::fs::tell(file).is_ok();
+    Ok(*file.shared.has_positions.get_or_init(find))
 }
 
 impl<'a> Turn<'a> {
     #[track_caller]
     fn take(file: &'a File) -> io::Result<Self> {
-        let lock = file.shared.cursor.lock();
-        let (offset, _lock) = match (&file.std).stream_position() {
-            Ok(offset) => (Some(offset), Some(lock)),
-            Err(error) if has_no_positions(&error) => (None, None),
-            Err(error) => return Err(error),
+        let (_lock, offset) = match has_positions(file)? {
+            true => (
+                Some(file.shared.cursor.lock()),
+                Some(rustix::fs::tell(file)?),
+            ),
+            false => (None, None),
         };
         Ok(Self {
             file,
@@ -60,10 +67,8 @@ macro_rules! implement {
             #[track_caller]
             fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
                 let turn = Turn::take(self)?;
-                match self.read_some(bufs, turn.offset) {
-                    Err(error) if has_no_positions(&error) => self.read_some(bufs, None),
-                    outcome => turn.end(outcome?, false),
-                }
+                let moved = self.read_some(bufs, turn.offset)?;
+                turn.end(moved, false)
             }
         }
 
@@ -77,10 +82,8 @@ macro_rules! implement {
             fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
                 let appends = rustix::fs::fcntl_getfl(&self.std)?.contains(OFlags::APPEND);
                 let turn = Turn::take(self)?;
-                match self.write_some(bufs, turn.offset) {
-                    Err(error) if has_no_positions(&error) => self.write_some(bufs, None),
-                    outcome => turn.end(outcome?, appends),
-                }
+                let moved = self.write_some(bufs, turn.offset)?;
+                turn.end(moved, appends)
             }
 
             fn flush(&mut self) -> io::Result<()> {

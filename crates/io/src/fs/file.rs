@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, fs};
 
@@ -33,6 +33,7 @@ pub(super) struct Shared {
     timeouts: Timeouts,
     /// Held from reading the cursor until moving it.
     pub(super) cursor: Mutex<()>,
+    pub(super) has_positions: OnceLock<bool>,
 }
 
 impl File {
