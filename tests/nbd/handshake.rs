@@ -96,6 +96,7 @@ fn a_bad_option_is_refused_and_the_talk_goes_on() {
         (u32::MAX, vec![1; 100], REP_ERR_UNSUP),
         (99, vec![1; 100_000], REP_ERR_UNSUP),
         (OPT_LIST, vec![0], REP_ERR_INVALID),
+        (OPT_LIST, vec![0; 100_000], REP_ERR_INVALID),
         (OPT_GO, vec![], REP_ERR_INVALID),
         (OPT_GO, vec![0xFF; 6], REP_ERR_INVALID),
         (OPT_GO, [query("", &[3]), vec![0]].concat(), REP_ERR_INVALID),
@@ -122,9 +123,11 @@ fn a_bad_option_is_refused_and_the_talk_goes_on() {
 #[test]
 fn abort_is_acknowledged() {
     let rig = Rig::new();
-    let mut client = Client::greet(&rig.uri);
-    assert_eq!(client.ask(OPT_ABORT, b"ignored"), [ACK]);
-    assert_eq!(client.bytes_until_hang_up(), 0);
+    for ignored in [7, 100_000] {
+        let mut client = Client::greet(&rig.uri);
+        assert_eq!(client.ask(OPT_ABORT, &vec![1; ignored]), [ACK]);
+        assert_eq!(client.bytes_until_hang_up(), 0);
+    }
 }
 
 #[test]

@@ -159,6 +159,20 @@ fn a_devices_error_or_panic_fails_that_request_alone() {
 }
 
 #[test]
+fn a_write_past_the_end_of_a_device_that_has_shrunk_finds_no_space() {
+    let shrunk = FaultyDevice::new(MemoryDevice::new(SIZE, 512).unwrap(), 0);
+    shrunk.inject(Fault::error(ErrorKind::OutOfRange));
+    let rig = Rig::with(Server::builder().export("shrunk", shrunk));
+    let mut client = Client::greet(&rig.uri).go("shrunk");
+    assert_eq!(client.write(0, &[1; 512]), ENOSPC);
+    assert_eq!(
+        [WRITE_ZEROES, TRIM].map(|command| client.call(command, 0, 512, &[])),
+        [ENOSPC, EINVAL]
+    );
+    assert_eq!(client.read(0, 512), Err(EINVAL));
+}
+
+#[test]
 fn a_device_that_skips_its_buffer_shows_nobody_elses_data() {
     let rig = Rig::new();
     let mut client = rig.client();

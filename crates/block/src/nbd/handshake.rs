@@ -85,7 +85,10 @@ fn haggle(exports: &[Export], stream: &mut Hurried<'_>) -> io::Result<Option<Cho
             ));
         }
         if len > LONGEST_OPTION {
-            refuse_long_option(stream, option, len)?;
+            skip_long_option(stream, option, len)?;
+            if option == option::ABORT {
+                return Ok(None);
+            }
             continue;
         }
         let mut data = vec![0; len as usize];
@@ -131,14 +134,16 @@ fn haggle(exports: &[Export], stream: &mut Hurried<'_>) -> io::Result<Option<Cho
 }
 
 /// Answers at once, and then skips the data unless that would be a waste.
-fn refuse_long_option(stream: &mut Hurried<'_>, option: u32, len: u32) -> io::Result<()> {
+fn skip_long_option(stream: &mut Hurried<'_>, option: u32, len: u32) -> io::Result<()> {
     let text = format!("an option of {len} bytes is over the limit of {LONGEST_OPTION}");
-    let answer = match option {
+    let (answer, said) = match option {
         option::EXPORT_NAME => return Err(violation(text)),
-        option::ABORT | option::LIST | option::INFO | option::GO => answer::TOO_BIG,
-        _ => answer::UNSUPPORTED,
+        option::ABORT => (answer::ACK, ""),
+        option::LIST => (answer::INVALID, &*text),
+        option::INFO | option::GO => (answer::TOO_BIG, &*text),
+        _ => (answer::UNSUPPORTED, &*text),
     };
-    stream.write_all(&wire::option_reply(option, answer, &[text.as_bytes()]))?;
+    stream.write_all(&wire::option_reply(option, answer, &[said.as_bytes()]))?;
     if len as usize > LONGEST_PAYLOAD {
         return Err(violation(text));
     }

@@ -15,20 +15,24 @@ use crate::block::{self, BlockDevice, Error, ErrorKind, Info, WriteOptions, Zero
 
 /// The error for a request that must not reach the device.
 pub(super) fn refusal(request: &Request, info: &Info) -> Option<u32> {
-    let stores = matches!(request.command, Command::Write | Command::WriteZeroes);
     if !request.is_well_formed() || request.data_len() > LONGEST_PAYLOAD {
         return Some(EINVAL);
     }
-    if info.read_only && (stores || request.command == Command::Trim) {
+    if info.read_only && (stores(request) || request.command == Command::Trim) {
         return Some(EPERM);
     }
-    match info
-        .check_range(request.offset, request.len.into())
-        .err()?
-        .kind()
-    {
-        ErrorKind::OutOfRange if stores => Some(ENOSPC),
-        kind => Some(kind.nbd_code()),
+    let error = info.check_range(request.offset, request.len.into()).err()?;
+    Some(code_of(&error, request))
+}
+
+fn stores(request: &Request) -> bool {
+    matches!(request.command, Command::Write | Command::WriteZeroes)
+}
+
+fn code_of(error: &Error, request: &Request) -> u32 {
+    match error.kind() {
+        ErrorKind::OutOfRange if stores(request) => ENOSPC,
+        kind => kind.nbd_code(),
     }
 }
 
@@ -73,7 +77,7 @@ impl Job {
         match panic::catch_unwind(call).unwrap_or_else(panicked) {
             Ok(data) => (self.data, self.error) = (data, 0),
             Err(error) => {
-                self.error = error.kind().nbd_code();
+                self.error = code_of(&error, request);
                 let (
                     Request {
                         command,
