@@ -58,6 +58,7 @@ impl Completion {
     ///
     /// At the deadline, the tickets that have not been posted are withdrawn. If some are in flight
     /// it calls `abort`, and if that returns true it waits for them all the same (invariant 6).
+    /// Like `post`, it runs in scheduler context, so that nothing that it drops parks in the engine.
     #[inline]
     pub(super) fn run(
         self: &Rc<Self>,
@@ -78,7 +79,7 @@ impl Completion {
             is_late = self.tickets.get() > 0;
             if is_late {
                 self.is_withdrawn.set(true);
-                if self.in_flight.get() > 0 && abort_on_unwind(abort) {
+                if self.in_flight.get() > 0 && abort_on_unwind(|| in_scheduler_context(abort)) {
                     self.done.wait(wait, || ());
                 } else {
                     self.failure.set(Some(Error::timed_out()));
@@ -140,5 +141,34 @@ impl Drop for Ticket {
                 completion.timed.lock().wake_all(0);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rmi_runtime::raw::{may_park, now};
+
+    use super::*;
+
+    #[test]
+    fn an_abort_may_not_park() {
+        let _limit = rmi_testkit::time_limit();
+        rmi_runtime::Runtime::new().unwrap().block_on(|| {
+            let (posted, parks) = (Cell::new(None), Cell::new(true));
+            let post = |completion: &Rc<Completion>| {
+                let mut ticket = completion.ticket();
+                ticket.mark_posted();
+                posted.set(Some(ticket));
+                Ok(())
+            };
+            let abort = || {
+                parks.set(may_park());
+                posted.take().is_some()
+            };
+            let wait = Wait::new(&"a test").until(Some(now()));
+            let result = Rc::<Completion>::default().run(&wait, post, abort);
+            assert_eq!(result.unwrap_err().kind(), crate::ErrorKind::TimedOut);
+            assert!(!parks.get());
+        });
     }
 }
