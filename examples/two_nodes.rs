@@ -4,7 +4,7 @@
 //! arguments it is both. Beyond loopback, give both the same `CLUSTER_KEY`.
 
 use rmi::io::IoBuf;
-use rmi::rdma::{Builder, Node, RemoteBuf};
+use rmi::rdma::{Node, NodeBuilder, RemoteBuf};
 
 const FETCH: u16 = 1;
 
@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let runtime = rmi::Runtime::new()?;
     let settings = std::env::var("CLUSTER_KEY")
         .iter()
-        .fold(Node::builder(), Builder::key);
+        .fold(Node::builder(), NodeBuilder::key);
 
     let listen = |address: &str| {
         let node = settings.clone().listen(address).build(runtime.handle())?;

@@ -274,13 +274,13 @@ fn a_name_moves_to_a_new_address_but_is_refused_to_a_second_live_node() {
             node.connect(second.local_addrs()[0]).unwrap_err(),
             &["another node named `db`"],
         );
-        let dialed = second.connect_within(node.local_addrs()[0], 100 * SHORT);
+        let dialed = second.connect_timeout(node.local_addrs()[0], 100 * SHORT);
         assert_mentions(dialed.unwrap_err(), &["another node named `db`"]);
         assert_eq!(events.try_iter().count(), 1);
 
         drop(first);
         assert_eq!(
-            node.connect_within(second.local_addrs()[0], LONG).unwrap(),
+            node.connect_timeout(second.local_addrs()[0], LONG).unwrap(),
             peer
         );
         assert_eq!(peer.addr(), second.local_addrs()[0]);

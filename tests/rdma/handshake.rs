@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rmi::Handle;
 use rmi::net::{TcpListener, TcpStream};
-use rmi::rdma::{Builder, ErrorKind, Node, Port, Transport};
+use rmi::rdma::{ErrorKind, Node, NodeBuilder, Port, Transport};
 
 use crate::rig::*;
 
@@ -22,7 +22,7 @@ fn only_a_node_with_the_same_key_gets_in() {
         for (other, text) in [(keyed("b"), "different keys"), (setup(), "has none")] {
             let error = other
                 .node()
-                .connect_within(&remote.addresses[0], LONG)
+                .connect_timeout(&remote.addresses[0], LONG)
                 .unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Refused);
             assert_mentions(error, &[&remote.addresses[0], text]);
@@ -106,7 +106,7 @@ fn a_failed_connect_says_why() {
         assert_mentions(node.connect(address).unwrap_err(), &["silent"]);
         drop(stranger);
         assert_eq!(
-            failure(node.connect_within(address, 5 * SHORT)).0,
+            failure(node.connect_timeout(address, 5 * SHORT)).0,
             ErrorKind::PeerDown
         );
         assert_mentions(node.connect("127.0.0.1").unwrap_err(), &["HOST:PORT"]);
@@ -133,7 +133,7 @@ fn a_failed_connect_says_why() {
 fn bad_settings_are_named() {
     setup().run(|node| {
         let tcp = || Node::builder().transport(Transport::Tcp);
-        let cases: [(Builder, &str); 9] = [
+        let cases: [(NodeBuilder, &str); 9] = [
             (tcp().listen("0.0.0.0:0"), "set a key"),
             (tcp().listen("127.0.0.1"), "HOST:PORT"),
             (tcp().listen(node.local_addrs()[0]), "in use"),

@@ -145,7 +145,7 @@ fn obey(node: &Node, state: &State, peer: &Peer, order: Order) -> Reply {
             });
         }),
         Order::Connect(address) => {
-            reply.push(node.connect_within(address, LONG)?.links().len() as u8)
+            reply.push(node.connect_timeout(address, LONG)?.links().len() as u8)
         }
         Order::Storm(addresses) => storm(
             &addresses

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
-use rmi::rdma::{Builder, Error, ErrorKind, Node, Outcome, Peer, Port, RemoteBuf, Transport};
+use rmi::rdma::{Error, ErrorKind, Node, NodeBuilder, Outcome, Peer, Port, RemoteBuf, Transport};
 use rmi::{Handle, RuntimeBuilder};
 use rustix::process::{Pid, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
@@ -62,22 +62,22 @@ pub fn impatient() -> Setup {
 
 impl Setup {
     /// `side` picks the ends of the Soft-RoCE links.
-    pub fn builder(&self, side: char) -> Builder {
+    pub fn builder(&self, side: char) -> NodeBuilder {
         let mut builder = Node::builder()
             .name(&self.name)
             .receive_slots(self.slots)
             .tag_window(self.window)
             .max_message(self.max_message)
             .peer_timeout(self.timeout);
-        builder = self.listen.iter().fold(builder, Builder::listen);
-        builder = self.key.iter().fold(builder, Builder::key);
+        builder = self.listen.iter().fold(builder, NodeBuilder::listen);
+        builder = self.key.iter().fold(builder, NodeBuilder::key);
         match is_verbs() {
             true => (0..self.ports)
                 .map(|path| Port::new(format!("rxe_{side}{path}")))
-                .fold(builder, Builder::port),
+                .fold(builder, NodeBuilder::port),
             false => {
                 let more = (self.listen.len()..self.ports).map(|_| "127.0.0.1:0");
-                more.fold(builder, Builder::listen)
+                more.fold(builder, NodeBuilder::listen)
                     .transport(Transport::Tcp)
             }
         }

@@ -68,7 +68,7 @@ fn needs_roce_for_the_gid_of_the_local_address_to_be_chosen_logged_and_overridde
                 .listen("10.7.9.1:0")
                 .build(&Handle::current())
                 .unwrap();
-            let gid_of = |client: rmi::rdma::Builder| {
+            let gid_of = |client: rmi::rdma::NodeBuilder| {
                 let client = client.build(&Handle::current())?;
                 Ok::<_, rmi::rdma::Error>(
                     client.connect(server.local_addrs()[0])?.links()[0].gid_index,

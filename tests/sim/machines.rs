@@ -78,7 +78,7 @@ fn a_disk_conforms_and_has_delays_and_faults() {
     });
 }
 
-fn node() -> rdma::Builder {
+fn node() -> rdma::NodeBuilder {
     Node::builder().key("a key of sixteen bytes")
 }
 
@@ -118,7 +118,7 @@ fn survive_a_partition_and_a_crash(reactors: usize) -> Vec<Duration> {
         let (began, node) = (rmi::now(), node().build(&Handle::current()).unwrap());
         let (events, peer) = (
             node.events(),
-            node.connect_within("server:7000", LONG).unwrap(),
+            node.connect_timeout("server:7000", LONG).unwrap(),
         );
         let mut times = Vec::new();
         let mut store = |byte: u8| {

@@ -40,7 +40,7 @@ impl BlockDevice for FarMemory {
 #[ignore = "needs Soft-RoCE"]
 fn needs_roce_for_a_targets_buffers_to_reach_a_peer_with_no_copy() {
     run_spdk(|| {
-        let node = |builder: rmi::rdma::Builder| {
+        let node = |builder: rmi::rdma::NodeBuilder| {
             let builder = builder
                 .port(Port::new("rxe_a0"))
                 .peer_timeout(crate::support::LONG);

@@ -93,7 +93,7 @@ impl Serve {
             runtime = runtime.cores(cores.iter().copied());
         }
         let runtime = runtime.build()?;
-        let _control = rmi_io::open_diagnostics(runtime.handle());
+        let _control = rmi_io::raw::open_diagnostics(runtime.handle());
         runtime.block_on(|| self.serve())?;
         Ok(runtime.shutdown(Duration::from_secs(5))?)
     }

@@ -192,7 +192,6 @@ pub fn dump_on_sigquit(runtime: &Handle) -> io::Result<()> {
 
 /// What the `rmi` commands that serve have: a control socket, and dumps on SIGQUIT. A service does
 /// not fail for want of them.
-#[doc(hidden)]
 pub fn open_diagnostics(runtime: &Handle) -> Option<ControlSocket> {
     let socket = dump_on_sigquit(runtime).and_then(|()| ControlSocket::open(runtime));
     socket

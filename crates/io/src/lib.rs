@@ -8,6 +8,7 @@
 //! | `readiness` | parking until a descriptor is ready, with epoll |
 //! | `net`, `signal` | built on `readiness` |
 //! | `fs` | files, on io_uring or on helper threads |
+//! | `control` | the control socket, and dumps on SIGQUIT |
 //!
 //! Comments cite the invariants by their numbers in `docs/architecture.md`.
 
@@ -21,7 +22,7 @@ mod readiness;
 pub mod signal;
 
 pub use buf::{Bufs, BufsMut, IoBuf};
-pub use control::{ControlSocket, dump_on_sigquit, open_diagnostics};
+pub use control::{ControlSocket, dump_on_sigquit};
 pub use patience::is_cancellation;
 
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
@@ -29,5 +30,6 @@ pub use patience::is_cancellation;
 pub mod raw {
     pub use crate::buf::registry::{Domain, Region, Registrar, Source};
     pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
+    pub use crate::control::open_diagnostics;
     pub use crate::fs::helpers::off_reactor;
 }

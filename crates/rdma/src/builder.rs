@@ -57,7 +57,7 @@ impl FromStr for Transport {
     }
 }
 
-/// A port of an RDMA device, for [`Builder::port`].
+/// A port of an RDMA device, for [`NodeBuilder::port`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Port {
@@ -100,7 +100,7 @@ impl Port {
 /// The settings of a [`Node`]. They are checked by [`build`](Self::build).
 #[derive(Clone)]
 #[must_use]
-pub struct Builder {
+pub struct NodeBuilder {
     pub(crate) name: String,
     pub(crate) transport: Transport,
     pub(crate) addresses: Vec<String>,
@@ -113,7 +113,7 @@ pub struct Builder {
     pub(crate) peer_timeout: Duration,
 }
 
-impl Builder {
+impl NodeBuilder {
     pub(crate) fn new() -> Self {
         Self {
             name: String::new(),
@@ -144,7 +144,7 @@ impl Builder {
 
     /// Accepts peers at `host:port`. Call it once for each network port, up to 8 times: a peer
     /// that connects to one address makes links to all of them.
-    pub fn listen(mut self, address: impl ToString) -> Self {
+    pub fn listen(mut self, address: impl fmt::Display) -> Self {
         self.addresses.push(address.to_string());
         self
     }
@@ -260,9 +260,9 @@ impl Builder {
 }
 
 /// Leaves the key out.
-impl fmt::Debug for Builder {
+impl fmt::Debug for NodeBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder")
+        f.debug_struct("NodeBuilder")
             .field("name", &self.name)
             .field("transport", &self.transport)
             .field("addresses", &self.addresses)

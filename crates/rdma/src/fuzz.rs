@@ -7,7 +7,7 @@ use crate::control::handshake::{self, Answer, Handshake, Intro, Purpose};
 use crate::engine::inbound::Inbound;
 use crate::engine::packet::{HEADER_BYTES, Header, Kind};
 use crate::wire::tcp::frame::Frame;
-use crate::{Builder, RemoteBuf, Transport};
+use crate::{NodeBuilder, RemoteBuf, Transport};
 
 /// Gives its bytes, and counts what it is given.
 struct Stranger<'a>(&'a [u8], usize);
@@ -32,7 +32,7 @@ impl Write for Stranger<'_> {
 /// As a stream, the bytes get past neither side, whose nonce they cannot know. As the body of a
 /// sealed message, they are refused or give terms that make sense.
 pub fn check_handshake(bytes: &[u8]) {
-    let ours = Profile::new(&Builder::new(), 1, Transport::Tcp, 3, Vec::new());
+    let ours = Profile::new(&NodeBuilder::new(), 1, Transport::Tcp, 3, Vec::new());
     let intro = Intro {
         profile: ours.clone(),
         purpose: Purpose::Meet,

@@ -52,7 +52,7 @@ mod shared_link;
 mod waiting;
 mod wire;
 
-pub use builder::{Builder, Port, Transport};
+pub use builder::{NodeBuilder, Port, Transport};
 pub use call::Call;
 pub use error::{Error, ErrorKind, Outcome, Result};
 pub use inbox::Inbox;

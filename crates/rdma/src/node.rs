@@ -17,7 +17,7 @@ use crate::inbox::PostOffice;
 use crate::service::Services;
 use crate::shared_link::Parts;
 use crate::wire::{self, Fabric};
-use crate::{Builder, Error, Event, Inbox, Peer, Result, Transport};
+use crate::{Error, Event, Inbox, NodeBuilder, Peer, Result, Transport};
 
 /// How long a drop waits for the reactors, which take at most a second over their goodbyes.
 const CLOSING_TIME: Duration = Duration::from_secs(3);
@@ -34,7 +34,7 @@ pub struct Node {
 
 /// What a node's reactors, threads and peers share.
 pub(crate) struct Shared {
-    pub(crate) settings: Builder,
+    pub(crate) settings: NodeBuilder,
     /// What peers are told.
     pub(crate) profile: Profile,
     pub(crate) runtime: Handle,
@@ -89,11 +89,11 @@ impl Shared {
 
 impl Node {
     /// The default settings: no listening, no key, and whichever transport the machine has.
-    pub fn builder() -> Builder {
-        Builder::new()
+    pub fn builder() -> NodeBuilder {
+        NodeBuilder::new()
     }
 
-    pub(crate) fn start(settings: Builder, runtime: &Handle) -> Result<Self> {
+    pub(crate) fn start(settings: NodeBuilder, runtime: &Handle) -> Result<Self> {
         let listeners = Acceptor::bind(&settings)?;
         let addresses = Vec::from_iter(listeners.iter().map(|(_, address)| *address));
         let fabric = wire::choose(&settings, &addresses)?;
@@ -154,7 +154,7 @@ impl Node {
     /// # Errors
     /// The last error of [`connect`](Self::connect).
     #[track_caller]
-    pub fn connect_within(&self, address: impl fmt::Display, timeout: Duration) -> Result<Peer> {
+    pub fn connect_timeout(&self, address: impl fmt::Display, timeout: Duration) -> Result<Peer> {
         let wait = Wait::new(&"rdma connect").until(now().checked_add(timeout));
         dial::connect_patiently(&self.shared, &address.to_string(), wait)
     }

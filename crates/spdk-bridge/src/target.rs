@@ -163,7 +163,7 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     builder.env.huge_pages = options.no_huge.then_some(false).or(builder.env.huge_pages);
     builder.env.no_pci |= options.no_pci;
     let spdk = builder.rpc_socket(&socket).start()?;
-    let _control = rmi_io::open_diagnostics(spdk.handle());
+    let _control = rmi_io::raw::open_diagnostics(spdk.handle());
     choose_scheduler(&spdk, options.scheduler, options.wake_latency)?;
     drop(std::io::Write::write_fmt(
         &mut std::io::stdout(),

@@ -173,8 +173,10 @@ impl Info {
         Ok(())
     }
 
-    /// Checks that the fields agree with each other.
-    #[doc(hidden)]
+    /// Checks that the fields agree with each other, as a server does before it exports a device.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the block size is 0, or another size is not a multiple of it.
     pub fn validate(&self) -> Result<()> {
         let block = self.block_size;
         if block == 0 {

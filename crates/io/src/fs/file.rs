@@ -74,6 +74,11 @@ impl File {
         Ok(Self { std, shared })
     }
 
+    /// Takes over one of std's files.
+    pub fn from_std(file: fs::File) -> Self {
+        file.into()
+    }
+
     /// Gives the file back to std.
     pub fn into_std(self) -> fs::File {
         self.std

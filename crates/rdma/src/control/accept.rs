@@ -16,7 +16,7 @@ use crate::engine::Draft;
 use crate::node::Shared;
 use crate::shared_link::Parts;
 use crate::wire::Endpoint;
-use crate::{Builder, Error, Result};
+use crate::{Error, NodeBuilder, Result};
 
 /// The threads that listen.
 pub(crate) struct Acceptor {
@@ -35,7 +35,7 @@ struct Porch {
 }
 
 impl Acceptor {
-    pub(crate) fn bind(settings: &Builder) -> Result<Vec<(Listener, SocketAddr)>> {
+    pub(crate) fn bind(settings: &NodeBuilder) -> Result<Vec<(Listener, SocketAddr)>> {
         let bind = |text: &String| {
             let addresses = net::resolve(text).map_err(|error| {
                 Error::invalid(format!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::builder::{LONGEST_NAME, LONGEST_TIMEOUT, MOST_BYTES, MOST_PORTS, SHORTEST_TIMEOUT};
-use crate::{Builder, Error, Result, Transport};
+use crate::{Error, NodeBuilder, Result, Transport};
 
 const MOST_REACTORS: u16 = 4096;
 
@@ -51,7 +51,7 @@ impl Slot {
 
 impl Profile {
     pub(crate) fn new(
-        settings: &Builder,
+        settings: &NodeBuilder,
         incarnation: u64,
         transport: Transport,
         reactors: usize,

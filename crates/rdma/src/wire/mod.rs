@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use socket::Socket;
 
 use crate::memory::Keys;
-use crate::{Access, Builder, Error, Result, Transport};
+use crate::{Access, Error, NodeBuilder, Result, Transport};
 
 /// The longest packet, and so the size of a receive slot.
 pub(crate) const PACKET_BYTES: usize = 8192;
@@ -152,16 +152,16 @@ enum NoVerbs {
 
 #[cfg(not(feature = "verbs"))]
 mod verbs {
-    use super::{Builder, Fabric, NoVerbs, SocketAddr};
+    use super::{Fabric, NoVerbs, NodeBuilder, SocketAddr};
 
-    pub(super) fn open(_: &Builder, _: &[SocketAddr]) -> Result<Box<dyn Fabric>, NoVerbs> {
+    pub(super) fn open(_: &NodeBuilder, _: &[SocketAddr]) -> Result<Box<dyn Fabric>, NoVerbs> {
         Err(NoVerbs::Absent(
             "this program was built without the feature `verbs`".to_owned(),
         ))
     }
 }
 
-pub(crate) fn choose(settings: &Builder, listening: &[SocketAddr]) -> Result<Box<dyn Fabric>> {
+pub(crate) fn choose(settings: &NodeBuilder, listening: &[SocketAddr]) -> Result<Box<dyn Fabric>> {
     let is_free = settings.transport == Transport::Auto && settings.ports.is_empty();
     if settings.transport == Transport::Tcp || is_simulated() {
         return Ok(Box::<tcp::TcpFabric>::default());

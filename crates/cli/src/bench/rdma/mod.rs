@@ -77,7 +77,7 @@ impl From<rdma::Error> for Failure {
 }
 
 impl Options {
-    fn node(&self) -> Result<rdma::Builder, Failure> {
+    fn node(&self) -> Result<rdma::NodeBuilder, Failure> {
         let mut node = Node::builder()
             .transport(self.transport)
             .allow_unauthenticated(self.allow_unauthenticated);
@@ -95,7 +95,7 @@ impl Options {
             .device
             .iter()
             .map(Port::new)
-            .fold(node, rdma::Builder::port))
+            .fold(node, rdma::NodeBuilder::port))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::builder::MOST_PORTS;
 use crate::control::lock;
 use crate::memory::Keys;
 use crate::wire::{Endpoint, Fabric, NoVerbs, Window, Wire};
-use crate::{Access, Builder, Error, Port, Result, Transport};
+use crate::{Access, Error, NodeBuilder, Port, Result, Transport};
 
 pub(super) struct OpenPort {
     pub(super) settings: Port,
@@ -74,7 +74,7 @@ fn discover(listening: &[SocketAddr]) -> Result<Vec<(Arc<Device>, Port)>, NoVerb
 }
 
 pub(in crate::wire) fn open(
-    settings: &Builder,
+    settings: &NodeBuilder,
     listening: &[SocketAddr],
 ) -> Result<Box<dyn Fabric>, NoVerbs> {
     let are_named = !settings.ports.is_empty();
