@@ -82,6 +82,10 @@ impl Error {
         Self::new(ErrorKind::PeerDown, message)
     }
 
+    pub(crate) fn breach(what: &str) -> Self {
+        Self::down(format!("it broke the protocol: {what}"))
+    }
+
     pub(crate) fn passing(message: impl fmt::Display) -> Self {
         Self {
             is_passing: true,

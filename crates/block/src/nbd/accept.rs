@@ -10,8 +10,8 @@ use rmi_runtime::Builder;
 use rmi_sync::WaitGroup;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::listener::Stream;
 use super::shared::Shared;
+use super::stream::Stream;
 use super::{Listener, connection};
 
 /// Counts one connection until it is dropped.

@@ -12,10 +12,10 @@ use super::accept::Seat;
 use super::handshake::{negotiate, violation};
 use super::inbox::Inbox;
 use super::ledger::{Charge, Ledger, Transfer};
-use super::listener::Stream;
 use super::outbox::{Outbox, Reply, send_replies};
 use super::request::{Job, refusal};
 use super::shared::{Export, LONGEST_PAYLOAD, Shared};
+use super::stream::{Stream, is_hang_up};
 use super::wire::error::{ENOMEM, ESHUTDOWN};
 use super::wire::{self, Command, Request};
 use crate::block::Info;
@@ -61,11 +61,6 @@ pub(super) fn serve(seat: Seat, stream: Stream, client: String) {
     if let Err(error) = transmit(&connection) {
         connection.break_off(&error);
     }
-}
-
-fn is_hang_up(error: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
 fn report(server: &Shared, client: &str, error: &io::Error) {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use rmi_runtime::raw::{deadline_after, now};
 
-use super::listener::Stream;
 use super::shared::{Export, LONGEST_PAYLOAD, Shared};
+use super::stream::{Stream, is_hang_up};
 use super::wire::{self, ClientFlags, Offer, OptionHeader, Query, answer, export_flag, option};
 use crate::block::{Durability, Info};
 
@@ -54,9 +54,9 @@ pub(super) fn violation(message: impl Into<String>) -> io::Error {
 pub(super) fn negotiate(server: &Shared, stream: &Stream) -> io::Result<Option<Choice>> {
     let limit = server.limits.handshake;
     haggle(&server.exports, &mut Hurried(stream, deadline_after(limit))).or_else(|error| {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
+        use io::ErrorKind::TimedOut;
         match error.kind() {
-            UnexpectedEof | BrokenPipe | ConnectionReset => Ok(None),
+            _ if is_hang_up(&error) => Ok(None),
             TimedOut => Err(io::Error::new(
                 TimedOut,
                 format!("it chose no export in {limit:?}"),

@@ -9,6 +9,7 @@ use rmi_io::IoBuf;
 use super::connection::Connection;
 use super::ledger::{GLANCE, Transfer};
 use super::shared::LONGEST_PAYLOAD;
+use super::stream::is_our_timeout;
 use super::unsent::unsent_bytes;
 use super::wire::Request;
 
@@ -154,12 +155,7 @@ impl<'a> Inbox<'a> {
                 self.received += moved as u64;
                 Ok(moved)
             }
-            // The kernel's own timeout, of a dead peer, has a number.
-            Err(error)
-                if error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none() =>
-            {
-                Ok(0)
-            }
+            Err(error) if is_our_timeout(&error) => Ok(0),
             Err(error) if rmi_io::is_cancellation(&error) && self.cutoff.is_none() => {
                 self.cutoff = Some(self.received + rustix::io::ioctl_fionread(stream)?);
                 Ok(0)

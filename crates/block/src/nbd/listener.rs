@@ -1,17 +1,16 @@
-//! Listening and connected sockets of either family.
+//! A listening socket of either family.
 
-use std::io::{self, IoSlice, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, path};
+use std::{fs, io, path};
 
-use rmi_io::net::{Shutdown, TcpListener, TcpStream, UnixListener, UnixStream};
+use rmi_io::net::{TcpListener, UnixListener};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
 use super::Address;
+use super::stream::Stream;
 
 /// A socket for a [`Server`](super::Server) to accept clients on.
 #[derive(Debug)]
@@ -163,54 +162,5 @@ impl TryFrom<UnixListener> for Listener {
             socket: Socket::Unix(listener),
             address,
         })
-    }
-}
-
-pub(super) enum Stream {
-    Tcp(TcpStream),
-    Unix(UnixStream),
-}
-
-macro_rules! either {
-    ($stream:expr, $inner:pat => $call:expr) => {
-        match $stream {
-            Stream::Tcp(inner) => {
-                let $inner = inner;
-                $call
-            }
-            Stream::Unix(inner) => {
-                let $inner = inner;
-                $call
-            }
-        }
-    };
-}
-
-impl Stream {
-    #[track_caller]
-    pub(super) fn read(&self, buf: &mut [u8], timeout: Option<Duration>) -> io::Result<usize> {
-        either!(self, mut stream => {
-            stream.set_read_timeout(timeout)?;
-            stream.read(buf)
-        })
-    }
-
-    #[track_caller]
-    pub(super) fn write(&self, slices: &[IoSlice<'_>], timeout: Duration) -> io::Result<usize> {
-        either!(self, mut stream => {
-            stream.set_write_timeout(Some(timeout))?;
-            stream.write_vectored(slices)
-        })
-    }
-
-    /// That fails only if the connection is gone already.
-    pub(super) fn shut_down(&self, how: Shutdown) {
-        drop(either!(self, stream => stream.shutdown(how)));
-    }
-}
-
-impl AsFd for Stream {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        either!(self, stream => stream.as_fd())
     }
 }

@@ -38,6 +38,7 @@ mod outbox;
 mod request;
 mod server;
 mod shared;
+mod stream;
 mod unsent;
 pub(crate) mod wire;
 

@@ -12,6 +12,7 @@ use rmi_runtime::raw::{Monitor, Wait};
 
 use super::connection::Connection;
 use super::ledger::{Charge, GLANCE, Transfer};
+use super::stream::is_our_timeout;
 
 /// A batch holds its memory until all of it has gone, so it ends with the reply that passes this.
 const BATCH_BYTES: usize = 256 << 10;
@@ -121,11 +122,7 @@ fn send(connection: &Connection, batch: &[Reply], transfer: &mut Transfer) -> io
     let mut left = &mut slices[..count];
     loop {
         let moved = match connection.stream.write(left, GLANCE) {
-            Err(error)
-                if error.kind() == io::ErrorKind::TimedOut && error.raw_os_error().is_none() =>
-            {
-                0
-            }
+            Err(error) if is_our_timeout(&error) => 0,
             outcome => outcome?,
         };
         IoSlice::advance_slices(&mut left, moved);

@@ -1,7 +1,6 @@
 //! A running server, and its end.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -74,15 +73,6 @@ impl Server {
         self.shared.stop.cancel();
         let outcome = self.thread.take().map_or(Ok(Ok(())), JoinHandle::join);
         outcome.unwrap_or_else(|_| Err(io::Error::other("a device panicked while it was flushed")))
-    }
-}
-
-impl Shared {
-    pub(super) fn open_connections(&self) -> usize {
-        self.connections
-            .iter()
-            .map(|count| count.load(Relaxed))
-            .sum()
     }
 }
 

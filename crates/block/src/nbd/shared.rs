@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rmi_runtime::raw::now;
@@ -60,6 +61,15 @@ pub(super) struct Shared {
     /// How long after `stop` to abort, if at all.
     pub(super) grace: Mutex<Option<Duration>>,
     pub(super) warnings: Warnings,
+}
+
+impl Shared {
+    pub(super) fn open_connections(&self) -> usize {
+        self.connections
+            .iter()
+            .map(|count| count.load(Relaxed))
+            .sum()
+    }
 }
 
 /// Keeps clients from flooding the log: 20 warnings at once, and then one in five seconds.

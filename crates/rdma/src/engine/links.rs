@@ -186,7 +186,6 @@ impl Links {
     }
 
     fn take_packet(&mut self, id: LinkId, packet: &[u8]) -> Result<()> {
-        let breach = |what: &str| Error::down(format!("it broke the protocol: {what}"));
         let Some(Some(Link {
             address,
             port,
@@ -197,14 +196,15 @@ impl Links {
         else {
             return Ok(());
         };
-        let (header, body) = Header::parse(packet).ok_or_else(|| breach("a malformed packet"))?;
+        let (header, body) =
+            Header::parse(packet).ok_or_else(|| Error::breach("a malformed packet"))?;
         let (pool, has_data) = (
             self.pools.get_mut(port).expect("a link has a pool"),
             header.kind >= Kind::Message,
         );
         credits
             .receive(pool, (header.granted, header.given_back), has_data)
-            .ok_or_else(|| breach("a packet without a credit"))?;
+            .ok_or_else(|| Error::breach("a packet without a credit"))?;
         session.ages.heard = 0;
         if has_data {
             session.ages.heard_data = 0;
@@ -235,12 +235,12 @@ impl Links {
                 route.links.push(id);
                 Ok(())
             }
-            (Kind::Probe, false) | (_, true) => Err(breach("a probe out of place")),
+            (Kind::Probe, false) | (_, true) => Err(Error::breach("a probe out of place")),
             (Kind::Goodbye, _) => Err(Error::passing("it has closed")),
             (Kind::Idle, _) => Ok(()),
             _ => session
                 .accept(*address, header, body, &mut self.around)
-                .map_err(breach),
+                .map_err(Error::breach),
         }
     }
 }

@@ -76,6 +76,7 @@ mod tests {
 
     #[test]
     fn a_copy_of_the_descriptor_does_not_keep_a_dropped_claim() {
+        let _limit = rmi_testkit::time_limit();
         let open = || File::open(std::env::current_exe().unwrap()).unwrap();
         let first = open();
         let held = claim(&first, true).unwrap();

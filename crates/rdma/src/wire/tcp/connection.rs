@@ -41,10 +41,6 @@ pub(crate) struct Connection {
 // SAFETY: the memory behind `awaited` is lent to the connection, wherever that is.
 unsafe impl Send for Connection {}
 
-fn violation(what: &str) -> Error {
-    Error::down(format!("it broke the protocol: {what}"))
-}
-
 impl Connection {
     pub(crate) fn unsent(&self) -> usize {
         self.output.len() - self.taken
@@ -122,7 +118,7 @@ impl Connection {
             match Frame::parse(input) {
                 Ok((frame, rest)) => input = self.act(frame, link, windows, sink).map(|()| rest)?,
                 Err(Unparsed::Incomplete) => break,
-                Err(Unparsed::Malformed) => return Err(violation("a malformed frame")),
+                Err(Unparsed::Malformed) => return Err(Error::breach("a malformed frame")),
             }
         }
         self.leftover.clear();
@@ -167,7 +163,7 @@ impl Connection {
         }
         match self.unsent() {
             ..=MOST_UNSENT => Ok(()),
-            _ => Err(violation("too many reads at once")),
+            _ => Err(Error::breach("too many reads at once")),
         }
     }
 
@@ -179,7 +175,7 @@ impl Connection {
                 unsafe { &mut *local }.copy_from_slice(bytes);
                 Ok(())
             }
-            _ => Err(violation("an answer that fits no transfer")),
+            _ => Err(Error::breach("an answer that fits no transfer")),
         }
     }
 
