@@ -22,7 +22,7 @@ use rustix::process::geteuid;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Lets `rmi dump` and `rmi top` reach a runtime, until it is dropped. Only the process's user and
-/// root are answered, and they can only look.
+/// root are answered, and they can only look. No method parks.
 ///
 /// ```no_run
 /// # use rmi_io::ControlSocket;
@@ -65,8 +65,7 @@ impl ControlSocket {
         chosen.map_or_else(|| format!("/tmp/rmi-{user}").into(), PathBuf::from)
     }
 
-    /// Opens it where the commands find it by the process's id. Makes a few system calls, and never
-    /// parks.
+    /// Opens it where the commands find it by the process's id. Makes a few system calls.
     ///
     /// # Errors
     /// If the [folder](Self::folder) is not this user's alone, or the process has one open already.
@@ -175,6 +174,7 @@ fn answer(runtime: &Handle, client: &UnixStream) -> io::Result<()> {
 }
 
 /// From now on, has SIGQUIT (Ctrl-\) write a dump of `runtime` to stderr. The process goes on.
+/// Never parks.
 ///
 /// # Errors
 /// If the handler or its OS thread cannot be set up.

@@ -18,7 +18,7 @@ pub(crate) enum Direction {
 }
 
 /// Whether a call failed because its thread's [`CancelToken`](rmi_runtime::CancelToken) was
-/// cancelled. Such an error has the kind `Other`, and carries `rmi::Error::Cancelled`.
+/// cancelled. Such an error has the kind `Other`, and carries `rmi::Error::Cancelled`. Never parks.
 pub fn is_cancellation(error: &io::Error) -> bool {
     let payload = error.get_ref().and_then(|payload| payload.downcast_ref());
     matches!(payload, Some(Error::Cancelled))

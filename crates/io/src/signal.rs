@@ -40,7 +40,7 @@ pub enum Signal {
 
 impl Signal {
     /// Whether the process ignores the signal, as it does `Hangup` under `nohup`. [`Signals`]
-    /// catches it all the same.
+    /// catches it all the same. Never parks.
     pub fn is_ignored(self) -> bool {
         handler_of(self.number()) == libc::SIG_IGN
     }
@@ -65,6 +65,16 @@ impl fmt::Display for Signal {
 /// Every `Signals` gets its own copy of a signal. One that comes twice before a wait counts once.
 /// When the last `Signals` for a signal is dropped, that signal ends the process again, if it did
 /// before.
+///
+/// ```
+/// # use rmi_io::signal::{Signal, Signals};
+/// let signals = Signals::new([Signal::Hangup])?;
+/// # signal_hook::low_level::raise(libc::SIGHUP)?;
+/// if signals.wait_timeout(std::time::Duration::from_secs(60))? == Some(Signal::Hangup) {
+///     println!("reading the settings again");
+/// }
+/// # Ok::<(), std::io::Error>(())
+/// ```
 pub struct Signals {
     watches: Vec<Watch>,
     /// A handler sets its watch's flag, and then writes a byte to this.

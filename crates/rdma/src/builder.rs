@@ -57,7 +57,7 @@ impl FromStr for Transport {
     }
 }
 
-/// A port of an RDMA device, for [`NodeBuilder::port`].
+/// A port of an RDMA device, for [`NodeBuilder::port`]. No method parks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Port {
@@ -97,7 +97,7 @@ impl Port {
     }
 }
 
-/// The settings of a [`Node`]. They are checked by [`build`](Self::build).
+/// The settings of a [`Node`]. They are checked by [`build`](Self::build), which alone parks.
 #[derive(Clone)]
 #[must_use]
 pub struct NodeBuilder {

@@ -5,7 +5,7 @@ use std::{fmt, io};
 /// The result of this module's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failure, with its [`kind`](Self::kind) and its [`outcome`](Self::outcome).
+/// A failure, with its [`kind`](Self::kind) and its [`outcome`](Self::outcome). No method parks.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,

@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use crate::Peer;
 
-/// A message, a request or a reply. It dereferences to its bytes.
+/// A message, a request or a reply. It dereferences to its bytes. No method parks.
 #[derive(Clone)]
 pub struct Message {
     pub(crate) peer: Peer,

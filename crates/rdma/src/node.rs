@@ -27,6 +27,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(3);
 /// Share it by reference or in an `Arc`. Dropping it sends what is queued, says goodbye to its
 /// peers, and waits up to a second for that. Later calls on its peers fail with `Closed`, as they do
 /// once its runtime has stopped. Handlers that are running then lose their replies.
+///
+/// Only connecting and dropping it park.
 pub struct Node {
     pub(crate) shared: Arc<Shared>,
     acceptor: Option<Acceptor>,
@@ -160,7 +162,8 @@ impl Node {
     }
 
     /// The messages of `tag` from every peer, those that are already waiting included. From now on,
-    /// even after the inbox is dropped, [`Peer::recv`] refuses that tag. Every call gives the same queue. Never parks.
+    /// even after the inbox is dropped, [`Peer::recv`] refuses that tag. Every call gives the same
+    /// queue. Never parks.
     pub fn inbox(&self, tag: u16) -> Inbox {
         self.shared.post_office.inbox(tag)
     }

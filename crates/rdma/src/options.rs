@@ -17,6 +17,8 @@ use crate::{Call, Error, ErrorKind, Message, Outcome, Peer, RemoteBuf, Result};
 ///
 /// Past the deadline they fail with `TimedOut`. A read or a write that is in flight by then breaks
 /// its link, since nothing else stops an adapter, and returns once the adapter has let go.
+///
+/// The operations park as the peer's do, and the settings never.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Options<'a> {
@@ -80,7 +82,7 @@ impl<'a> Options<'a> {
         })
     }
 
-    /// Like [`Peer::recv`]. With a timeout of zero it never parks.
+    /// Like [`Peer::recv`]. With a timeout of zero it never waits for a message.
     #[track_caller]
     pub fn recv(self, tag: u16) -> Result<Message> {
         let member = self.peer.member();

@@ -16,7 +16,22 @@ use crate::{Call, Message, Options, RemoteBuf, Result};
 ///
 /// A thread uses its own reactor's links. The calls also work from an OS thread, more slowly, and
 /// panic in scheduler context. While the peer is down they fail at once. A peer does not keep its
-/// [`Node`](crate::Node) alive.
+/// [`Node`](crate::Node) alive. No method parks unless it says so.
+///
+/// ```
+/// # use rmi_rdma::{ErrorKind, Node};
+/// # let runtime = rmi_runtime::Runtime::new()?;
+/// # let server = Node::builder().listen("127.0.0.1:0").build(runtime.handle())?;
+/// # let client = Node::builder().build(runtime.handle())?;
+/// const NEWS: u16 = 1;
+/// let peer = client.connect(server.local_addrs()[0])?;
+/// peer.send(NEWS, b"hello")?;
+/// assert_eq!(*server.inbox(NEWS).recv()?, *b"hello");
+///
+/// let silence = peer.timeout(std::time::Duration::ZERO).recv(NEWS);
+/// assert_eq!(silence.unwrap_err().kind(), ErrorKind::TimedOut);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 #[allow(
     clippy::redundant_allocation,

@@ -23,6 +23,38 @@ use super::{Info, Result};
 ///   [`ErrorKind::Cancelled`](super::ErrorKind::Cancelled). A flush should not.
 ///
 /// [`conformance`](super::conformance) checks an implementation against this.
+///
+/// ```
+/// # use rmi_block::block;
+/// # use rmi_io::{Bufs, BufsMut};
+/// use block::{BlockDevice, DeviceId, Info, Result, WriteOptions, conformance};
+///
+/// struct Zeroes;
+///
+/// impl BlockDevice for Zeroes {
+///     fn info(&self) -> Info {
+///         Info::new(DeviceId::from_name("zeroes"), 1 << 20, 512).with_read_only(true)
+///     }
+///
+///     fn read(&self, offset: u64, mut into: BufsMut<'_>) -> Result<()> {
+///         self.info().check_read(offset, into.len())?;
+///         into.fill(0);
+///         Ok(())
+///     }
+///
+///     fn write(&self, offset: u64, from: Bufs<'_>, _: WriteOptions) -> Result<()> {
+///         self.info().check_write(offset, from.len())
+///     }
+///
+///     fn flush(&self) -> Result<()> {
+///         Ok(())
+///     }
+/// }
+///
+/// # use rmi_runtime as rmi;
+/// rmi::Runtime::new()?.block_on(|| conformance::check(&Zeroes).assert_passed());
+/// # Ok::<(), rmi::Error>(())
+/// ```
 pub trait BlockDevice: Send + Sync + 'static {
     /// Describes the device. It must be quick, and must not park. Only the size may ever change.
     fn info(&self) -> Info;
@@ -73,7 +105,7 @@ where
     Ok(())
 }
 
-/// How to write.
+/// How to write. No method parks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WriteOptions {
@@ -94,7 +126,7 @@ impl WriteOptions {
     }
 }
 
-/// How to write zeroes.
+/// How to write zeroes. No method parks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ZeroOptions {

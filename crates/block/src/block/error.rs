@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The result of a call on a device.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What kind of thing went wrong. A client learns only this.
+/// What kind of thing went wrong. A client learns only this. No method parks.
 // New kinds go last, since some formats store the position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -123,7 +123,7 @@ impl fmt::Display for ErrorKind {
 /// An [`ErrorKind`], and perhaps a cause. `?` converts to and from `std::io::Error`.
 ///
 /// `Debug` prints the kind and the message, so that `main` can return this type. Serde keeps
-/// the same two, so that an error can be sent to another node.
+/// the same two, so that an error can be sent to another node. No method parks.
 pub struct Error {
     kind: ErrorKind,
     cause: Option<Box<dyn error::Error + Send + Sync>>,

@@ -11,7 +11,7 @@ use super::{Error, ErrorKind};
 const NAMESPACE: Uuid = Uuid::from_u128(0x6f0c_52d1_3b7e_4a49_9d15_c8e2_70a4_b3f6);
 
 /// A UUID by which clients recognise a device, also after a restart. It displays and parses in
-/// the usual form.
+/// the usual form. No method parks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceId(Uuid);
 

@@ -16,7 +16,7 @@ pub enum Durability {
     Unflushable,
 }
 
-/// A device's identity, geometry, limits and durability.
+/// A device's identity, geometry, limits and durability. No method parks.
 ///
 /// ```
 /// # use rmi_block::block::{DeviceId, Durability, Info};

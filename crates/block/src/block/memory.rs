@@ -24,6 +24,7 @@ struct Shard(Mutex<BTreeMap<u64, Box<[u8]>>>);
 ///
 /// It is sparse: it takes memory in pieces of 64 KiB as they are written, and frees those that are
 /// discarded. Zeroes never take memory. It works on OS threads too.
+/// A request parks only while another uses the same lock.
 pub struct MemoryDevice {
     info: Info,
     shards: Box<[Shard]>,

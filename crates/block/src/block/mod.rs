@@ -8,6 +8,8 @@
 //! | [`conformance`] | checks any implementation against the trait's contract |
 //! | [`nbd`](crate::nbd) | serves any of them to `qemu-img`, `fio` or the kernel |
 //!
+//! A device's requests may park. Nothing else here does unless it says so.
+//!
 //! ```
 //! # use rmi_block::block;
 //! use block::{BlockDevice, MemoryDevice, WriteOptions};

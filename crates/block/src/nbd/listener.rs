@@ -13,6 +13,7 @@ use super::Address;
 use super::stream::Stream;
 
 /// A socket for a [`Server`](super::Server) to accept clients on.
+/// No method parks unless it says so.
 #[derive(Debug)]
 pub struct Listener {
     /// Declared first, so that the name goes while the socket still keeps others from taking it.

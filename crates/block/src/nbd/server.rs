@@ -15,7 +15,7 @@ use crate::block::Durability;
 /// A running NBD server.
 ///
 /// [`shutdown`](Self::shutdown) stops it. Dropping it, or shutting its runtime down, does the same
-/// in the background, with errors going to the log.
+/// in the background, with errors going to the log. Only `shutdown` parks.
 #[must_use = "dropping the server stops it"]
 pub struct Server {
     shared: Arc<Shared>,

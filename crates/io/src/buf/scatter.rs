@@ -30,7 +30,8 @@ pub struct Bufs<'a>(Span<'a>, PhantomData<&'a [u8]>);
 
 /// Borrowed bytes to be read into: a `&mut [u8]` that need not be contiguous. See [`Bufs`].
 ///
-/// The bytes are always initialised. The parts of a split can go to different threads:
+/// The bytes are always initialised, and no method parks. The parts of a split can go to different
+/// threads:
 ///
 /// ```
 /// # use rmi_io::{BufsMut, IoBuf};

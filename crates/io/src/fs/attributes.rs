@@ -31,7 +31,7 @@ impl File {
         /// Parks until this handle and its clones alone have the file's advisory lock. The wait
         /// takes a helper thread, and cannot be cancelled.
         lock() -> ();
-        /// Like [`lock`](Self::lock), for a lock that others can share.
+        /// Like [`lock`](Self::lock), for a lock that others can share. Parks.
         lock_shared() -> ();
         /// Releases the advisory lock. Parks.
         unlock() -> ();
@@ -43,7 +43,7 @@ impl File {
         off_reactor(|| Ok(self.std.try_lock())).map_err(TryLockError::Error)?
     }
 
-    /// Like [`try_lock`](Self::try_lock), for a lock that others can share.
+    /// Like [`try_lock`](Self::try_lock), for a lock that others can share. Parks.
     #[track_caller]
     pub fn try_lock_shared(&self) -> Result<(), TryLockError> {
         off_reactor(|| Ok(self.std.try_lock_shared())).map_err(TryLockError::Error)?

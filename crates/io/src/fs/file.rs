@@ -22,6 +22,8 @@ use crate::{Bufs, BufsMut};
 /// Any number of threads may share it. Calls that take an offset run in parallel, and those that
 /// use the cursor take turns. Dropping it closes it on the spot, which a network file system may
 /// make slow unless it has been synced.
+///
+/// `Read`, `Write` and `Seek` park. No other method does unless it says so.
 pub struct File {
     pub(super) std: fs::File,
     pub(super) shared: Arc<Shared>,
@@ -98,13 +100,13 @@ impl File {
         self.write_some(&[IoSlice::new(buf)], Some(offset))
     }
 
-    /// Like [`read_at`](Self::read_at), into several buffers.
+    /// Like [`read_at`](Self::read_at), into several buffers. Parks.
     #[track_caller]
     pub fn read_vectored_at(&self, bufs: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
         self.read_some(bufs, Some(offset))
     }
 
-    /// Like [`write_at`](Self::write_at), from several buffers.
+    /// Like [`write_at`](Self::write_at), from several buffers. Parks.
     #[track_caller]
     pub fn write_vectored_at(&self, bufs: &[IoSlice<'_>], offset: u64) -> io::Result<usize> {
         self.write_some(bufs, Some(offset))
@@ -122,7 +124,7 @@ impl File {
         self.write_bufs_at(buf.into(), offset)
     }
 
-    /// Like [`read_exact_at`](Self::read_exact_at), into a scatter list.
+    /// Like [`read_exact_at`](Self::read_exact_at), into a scatter list. Parks.
     #[track_caller]
     pub fn read_bufs_at(&self, mut into: BufsMut<'_>, mut offset: u64) -> io::Result<()> {
         while !into.is_empty() {
@@ -137,7 +139,7 @@ impl File {
         Ok(())
     }
 
-    /// Like [`write_all_at`](Self::write_all_at), from a scatter list.
+    /// Like [`write_all_at`](Self::write_all_at), from a scatter list. Parks.
     #[track_caller]
     pub fn write_bufs_at(&self, mut from: Bufs<'_>, mut offset: u64) -> io::Result<()> {
         while !from.is_empty() {

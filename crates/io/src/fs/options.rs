@@ -8,6 +8,7 @@ use super::File;
 use super::helpers::off_reactor;
 
 /// How to open a [`File`], as `std::fs::OpenOptions` with its Unix extension.
+/// Only [`open`](Self::open) parks.
 #[derive(Clone, Debug)]
 pub struct OpenOptions {
     std: fs::OpenOptions,

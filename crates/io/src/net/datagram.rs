@@ -13,7 +13,7 @@ use super::common::{connection_methods, socket_methods};
 use crate::patience::{Direction, check_cancellation, check_deadline};
 use crate::readiness::Source;
 
-/// A Unix datagram socket, as `std::os::unix::net::UnixDatagram`.
+/// A Unix datagram socket, as `std::os::unix::net::UnixDatagram`. Only sending and receiving park.
 pub struct UnixDatagram(Source<net::UnixDatagram>);
 
 socket_methods!(UnixDatagram, net::UnixDatagram, SocketAddr);

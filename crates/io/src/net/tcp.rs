@@ -16,9 +16,10 @@ use crate::patience::{Direction, check_cancellation, check_timeout};
 use crate::readiness::Source;
 
 /// A listening TCP socket, as `std::net::TcpListener`.
+/// Only accepting, and looking up a name, can park.
 pub struct TcpListener(Source<net::TcpListener>);
 
-/// A TCP connection, as `std::net::TcpStream`. Reads and writes park.
+/// A TCP connection, as `std::net::TcpStream`. Only connecting, reading and writing park.
 pub struct TcpStream(Source<net::TcpStream>);
 
 socket_methods!(TcpListener, net::TcpListener, SocketAddr);

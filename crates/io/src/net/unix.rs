@@ -16,10 +16,11 @@ use super::common::{
 use crate::patience::{Direction, check_cancellation};
 use crate::readiness::Source;
 
-/// A listening Unix socket, as `std::os::unix::net::UnixListener`.
+/// A listening Unix socket, as `std::os::unix::net::UnixListener`. Only accepting parks.
 pub struct UnixListener(Source<net::UnixListener>);
 
-/// A Unix connection, as `std::os::unix::net::UnixStream`. Reads and writes park.
+/// A Unix connection, as `std::os::unix::net::UnixStream`.
+/// Only connecting, reading and writing park.
 pub struct UnixStream(Source<net::UnixStream>);
 
 socket_methods!(UnixListener, net::UnixListener, SocketAddr);

@@ -74,7 +74,19 @@ impl Windows {
 /// # }
 /// ```
 ///
-/// Dropping it revokes it too.
+/// Dropping it revokes it too. No method parks.
+///
+/// ```
+/// # use rmi_rdma::{Access, Node}; use rmi_io::IoBuf;
+/// # let runtime = rmi_runtime::Runtime::new()?;
+/// # let node = Node::builder().listen("127.0.0.1:0").build(runtime.handle())?;
+/// # let other = Node::builder().build(runtime.handle())?;
+/// # let peer = other.connect(node.local_addrs()[0])?;
+/// let exposure = node.expose(IoBuf::new(4), Access::Write)?;
+/// peer.write(exposure.remote(), 1, b"ok")?; // On another node.
+/// assert_eq!(*exposure.revoke(), *b"\0ok\0");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Exposure {
     /// First, so that it is dropped before the buffer.
     windows: Windows,
@@ -87,8 +99,7 @@ impl Exposure {
         &self.windows.remote
     }
 
-    /// Ends the exposure. Once this returns no access can land, and later ones are refused. Never
-    /// parks.
+    /// Ends the exposure. Once this returns no access can land, and later ones are refused.
     pub fn revoke(self) -> IoBuf {
         drop(self.windows);
         self.buffer
@@ -101,7 +112,7 @@ impl fmt::Debug for Exposure {
     }
 }
 
-/// A failure of [`Node::expose`], which hands the buffer back.
+/// A failure of [`Node::expose`], which hands the buffer back. No method parks.
 #[derive(Debug)]
 pub struct ExposeError(Error, IoBuf);
 
@@ -141,7 +152,7 @@ impl Node {
         }
     }
 
-    /// Lets peers read `bytes` while `f` runs. Any memory will do.
+    /// Lets peers read `bytes` while `f` runs. Any memory will do. Parks only if `f` does.
     ///
     /// # Errors
     /// As for [`expose`](Self::expose). Then `f` is not called.
@@ -160,7 +171,8 @@ impl Node {
         Ok(f(&windows.remote))
     }
 
-    /// Lets peers reach `bytes` with `access` while `f` runs. `f` cannot see them:
+    /// Lets peers reach `bytes` with `access` while `f` runs. Parks only if `f` does, and `f`
+    /// cannot see them:
     ///
     /// ```compile_fail,E0502
     /// # fn f(node: rmi_rdma::Node, mut bytes: Vec<u8>) {

@@ -41,7 +41,7 @@ pub(crate) struct Segment {
 /// Names memory that a node has exposed. Send it to a peer as [`to_bytes`](Self::to_bytes), or
 /// with serde.
 ///
-/// Any peer that has it may use it, until the exposure ends or that node restarts.
+/// Any peer that has it may use it, until the exposure ends or that node restarts. No method parks.
 #[derive(Clone, PartialEq, Eq)]
 pub struct RemoteBuf {
     pub(crate) incarnation: u64,

@@ -1,6 +1,7 @@
 //! Checks any [`BlockDevice`] against the trait's contract.
 //!
-//! **The checks overwrite the device's data.** They need a device of at least 16 blocks, and run on a thread of a runtime.
+//! **The checks overwrite the device's data.** They need a device of at least 16 blocks, and run on
+//! a thread of a runtime.
 //!
 //! ```
 //! # use rmi_runtime as rmi;
@@ -94,7 +95,7 @@ pub fn check_durability<D: BlockDevice>(device: D, power_cycle: impl FnMut(D) ->
     report
 }
 
-/// How each check ended. It displays as one line for each.
+/// How each check ended. It displays as one line for each. No method parks.
 #[derive(Clone, Debug, Default)]
 #[must_use = "a report may hold failures; call `assert_passed`"]
 pub struct Report(Vec<(&'static str, Verdict)>);

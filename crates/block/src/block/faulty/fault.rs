@@ -28,7 +28,7 @@ pub(super) enum Effect {
 }
 
 /// Something for a [`FaultyDevice`](super::FaultyDevice) to do to requests. It strikes every one,
-/// unless it is narrowed.
+/// unless it is narrowed. No method parks.
 #[derive(Clone, Debug)]
 #[must_use = "a fault does nothing until it is injected"]
 pub struct Fault {

@@ -24,6 +24,7 @@ use super::{BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOption
 /// The inner device plays the medium. Changes reach it at a flush, with forced unit access, or when
 /// 256 MiB or 16,384 of them are waiting; dropping the device loses the rest. The same seed and the
 /// same order of requests give the same faults.
+/// Any method but `new`, `get_ref` and `info` may park.
 ///
 /// ```
 /// # use rmi_block::block;

@@ -22,6 +22,17 @@ use super::{BlockDevice, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptio
 /// It locks the file, so that a writer shares it with no other `FileDevice` and with no writing
 /// QEMU. It never changes the file's size. A flush is an `fdatasync`, which flushes that overlap
 /// share. Once one has failed, all later ones fail, since the kernel may have dropped the data.
+/// Only opening it and its requests park.
+///
+/// ```
+/// # use rmi_block::block::{self, BlockDevice, FileDevice, WriteOptions};
+/// # let path = std::env::temp_dir().join(format!("rmi-doc-disk-{}", std::process::id()));
+/// let disk = FileDevice::options().create_if_missing(1 << 20).open(&path)?;
+/// disk.write(0, (&[7; 512]).into(), WriteOptions::new().with_fua(true))?;
+/// assert_eq!(FileDevice::open(&path).unwrap_err().kind(), block::ErrorKind::Busy);
+/// # std::fs::remove_file(&path)?;
+/// # Ok::<(), block::Error>(())
+/// ```
 pub struct FileDevice {
     file: File,
     _claim: lock::Claim,

@@ -13,6 +13,7 @@ use super::{FileDevice, lock};
 use crate::block::{DeviceId, Info, Result};
 
 /// How to open a [`FileDevice`]. No option truncates, extends or overwrites an existing file.
+/// Only [`open`](Self::open) parks.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct FileOptions {
