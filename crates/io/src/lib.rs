@@ -20,6 +20,8 @@ pub mod net;
 mod patience;
 mod readiness;
 pub mod signal;
+#[cfg(doctest)]
+mod type_checks;
 
 pub use buf::{Bufs, BufsMut, IoBuf};
 pub use control::{ControlSocket, dump_on_sigquit};

@@ -49,6 +49,8 @@ mod options;
 mod peer;
 mod service;
 mod shared_link;
+#[cfg(doctest)]
+mod type_checks;
 mod waiting;
 mod wire;
 
