@@ -314,6 +314,12 @@ fn files_work_on_an_os_thread() {
 }
 
 #[test]
+fn a_simulation_has_no_ring() {
+    let _limit = time_limit();
+    rmi::sim::check(|| assert!(!uses_io_uring()));
+}
+
+#[test]
 fn a_ring_that_cannot_be_entered_is_not_used() {
     confined(&[libc::SYS_io_uring_enter], || {
         run(1, || {

@@ -10,7 +10,7 @@ use rustix::fs::{FileType, OFlags};
 
 use super::File;
 
-/// One call's use of the cursor. A pipe or a terminal has none, and its calls need not take turns.
+/// One call's use of the cursor. The calls of a file without positions do not take turns.
 struct Turn<'a> {
     file: &'a File,
     offset: Option<u64>,

@@ -48,7 +48,8 @@ pub use options::OpenOptions;
 pub use paths::{create_dir_all, metadata, read, read_to_string, remove_file, rename, write};
 
 /// Whether files use io_uring on the caller's reactor, and not helper threads. It is false on an
-/// OS thread. Never parks.
+/// OS thread, and in a simulation. Never parks.
 pub fn uses_io_uring() -> bool {
-    !rmi_runtime::raw::is_os_thread() && ring::Ring::if_allowed().is_some()
+    use rmi_runtime::raw::{is_os_thread, sim::is_simulated};
+    !is_os_thread() && !is_simulated() && ring::Ring::if_allowed().is_some()
 }
