@@ -4,7 +4,10 @@ use std::io::{IoSlice, IoSliceMut};
 
 use rmi::block::ErrorKind;
 use rmi::io::IoBuf;
+use rmi::scheduler::Static;
 use rmi::spdk::accel::{self, XtsKey};
+use rmi::sync::IVar;
+use serde_json::json;
 
 use crate::rig::*;
 use crate::support::*;
@@ -137,9 +140,33 @@ fn xts_gives_the_standards_answer_for_any_segments() {
                 &["two different halves"],
             );
         }
-        assert_eq!(
-            rpc("accel_crypto_keys_get", serde_json::json!({})),
-            serde_json::json!([])
-        );
+        assert_eq!(rpc("accel_crypto_keys_get", json!({})), json!([]));
+    });
+}
+
+#[test]
+fn calls_are_refused_until_the_framework_has_started() {
+    static OUTCOME: IVar<Result<u32, ErrorKind>> = IVar::new();
+    let crc = || accel::crc32c(b"123456789".into(), 0).map_err(|error| error.kind());
+    let insist = move || loop {
+        match crc() {
+            Err(ErrorKind::Offline) => rmi::yield_now(),
+            outcome => break OUTCOME.write(outcome),
+        }
+    };
+    rmi_testkit::alone(|| {
+        // A scheduler is made before the subsystems start.
+        let make = move |()| {
+            assert_eq!(crc(), Err(ErrorKind::Offline));
+            drop(rmi::spawn_on(1, insist));
+            Ok(Static)
+        };
+        let file = config_file(json!([{ "subsystem": "scheduler", "config": [
+            { "method": "framework_set_scheduler", "params": { "name": "early" } },
+        ] }]));
+        let builder = spdk_builder().scheduler("early", make);
+        let spdk = builder.config_file(file.path()).start().unwrap();
+        assert_eq!(*OUTCOME.read(), Ok(0xE306_9283));
+        spdk.shutdown(LONG).unwrap();
     });
 }

@@ -6,6 +6,7 @@ use rmi::block::{BlockDevice, DeviceId, FaultyDevice, MemoryDevice, Result, Writ
 use rmi::io::IoBuf;
 use rmi::spdk::{self, Spdk, SpdkBuilder};
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use crate::support::*;
 
@@ -35,6 +36,12 @@ pub fn run_with_spdk(
 
 pub fn run_spdk(test: impl FnOnce() + Send) -> String {
     run_with_spdk(|builder| builder, test)
+}
+
+pub fn config_file(subsystems: Value) -> NamedTempFile {
+    let file = NamedTempFile::with_suffix("-target.json").unwrap();
+    std::fs::write(&file, json!({ "subsystems": subsystems }).to_string()).unwrap();
+    file
 }
 
 #[track_caller]

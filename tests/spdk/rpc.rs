@@ -25,13 +25,8 @@ fn with_methods(builder: SpdkBuilder) -> SpdkBuilder {
 }
 
 fn start_with(calls: Value) -> Result<spdk::Spdk, Error> {
-    let file = tempfile::Builder::new()
-        .suffix("-target.json")
-        .tempfile()
-        .unwrap();
     let vhost = json!({ "subsystem": "vhost_blk", "config": [{ "method": "vhost_create_blk_controller" }] });
-    let config = json!({ "subsystems": [vhost, { "subsystem": "bdev", "config": calls }] });
-    std::fs::write(&file, config.to_string()).unwrap();
+    let file = config_file(json!([vhost, { "subsystem": "bdev", "config": calls }]));
     with_methods(spdk_builder())
         .config_file(file.path())
         .start()

@@ -28,15 +28,20 @@ static NEEDS: Needs = Needs::new(1);
 
 const DONE: sys::spdk_accel_completion_cb = Some(on_done);
 
-fn channels() -> Result<&'static Arc<Channels>> {
-    static CHANNELS: OnceLock<Arc<Channels>> = OnceLock::new();
-    let reactors = host()?.seats.len();
-    Ok(CHANNELS.get_or_init(|| Channels::new(reactors)))
+static CHANNELS: OnceLock<Arc<Channels>> = OnceLock::new();
+
+/// Call it once the framework has started. It hands out channels earlier, before it has modules.
+pub(crate) fn open() {
+    if let Ok(host) = host() {
+        CHANNELS.get_or_init(|| Channels::new(host.seats.len()));
+    }
 }
 
 /// The framework's end waits for this.
 pub(crate) fn close() {
-    drop(channels().map(|channels| channels.close(|| ())));
+    if let Some(channels) = CHANNELS.get() {
+        channels.close(|| ());
+    }
 }
 
 unsafe extern "C" fn on_done(argument: *mut c_void, status: c_int) {
@@ -50,11 +55,12 @@ fn request(
     mut start: impl FnMut(Channel, *mut c_void) -> c_int,
 ) -> Result<()> {
     let wait = Wait::new(reason);
-    // SAFETY: the framework runs until the channels have been closed.
+    // SAFETY: the framework runs from before the channels are opened until they are closed.
     let open = || unsafe { sys::spdk_accel_get_io_channel() };
     let call = |channel| submit(&wait, |argument| start(channel, argument)).check();
-    channels()?
-        .with(&wait, open, call)
+    CHANNELS
+        .get()
+        .and_then(|channels| channels.with(&wait, open, call))
         .ok_or(crate::Error::NotRunning)?
 }
 

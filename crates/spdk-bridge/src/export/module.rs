@@ -91,7 +91,9 @@ pub(crate) fn module() -> *mut sys::spdk_bdev_module {
 
 /// Call it once, before the subsystems start.
 pub(crate) fn add_module() {
+    /// The accel framework has started, and no bdev has been made yet.
     extern "C" fn init() -> c_int {
+        accel::open();
         0
     }
     /// The last bdev has gone, and the accel framework is next.
