@@ -4,7 +4,7 @@ use miniz_oxide::inflate::TINFLStatus;
 use miniz_oxide::inflate::core::{self, DecompressorOxide, inflate_flags};
 use rmi_block::block::{Error, ErrorKind, Result};
 
-use super::{DONE, NEEDS, request};
+use super::{DONE, LONGEST, NEEDS, request};
 use crate::dispatch::on_a_reactor;
 use crate::sys;
 
@@ -18,7 +18,7 @@ fn check_sizes(into: &[u8], from: &[u8]) -> Result<()> {
             "DEFLATE takes buffers of up to 1 GiB",
         )
     };
-    (into.len().max(from.len()) <= 1 << 30)
+    (into.len().max(from.len()) <= LONGEST)
         .then_some(())
         .ok_or_else(too_long)
 }

@@ -24,6 +24,9 @@ use crate::host::host;
 use crate::status::Status;
 use crate::sys;
 
+/// Of one request. The software module counts bytes in an `int`.
+const LONGEST: usize = 1 << 30;
+
 static NEEDS: Needs = Needs::new(1);
 
 const DONE: sys::spdk_accel_completion_cb = Some(on_done);
@@ -117,9 +120,11 @@ fn copy_piece(into: &mut [u8], from: &[u8]) -> Result<()> {
 
 /// The CRC-32C of `data`, as iSCSI and NVMe have it. `seed` is 0, or the result for the data before.
 pub fn crc32c(data: Bufs<'_>, seed: u32) -> Result<u32> {
-    if data.is_empty() {
-        return Ok(seed);
-    }
+    let mut parts = data.chunks(LONGEST);
+    parts.try_fold(seed, |seed, part| crc32c_of_part(part, seed))
+}
+
+fn crc32c_of_part(data: Bufs<'_>, seed: u32) -> Result<u32> {
     on_a_reactor(|_| {
         let mut register = 0;
         NEEDS.lend(data, 1, |data| {
@@ -173,16 +178,14 @@ pub fn xor(into: &mut [u8], sources: &[&[u8]]) -> Result<()> {
     sources
         .iter()
         .try_for_each(|source| check_lengths(into.len(), source.len()))?;
-    // The software module counts bytes in an `int`.
     on_a_reactor(|_| {
-        const PART: usize = 1 << 30;
-        into.chunks_mut(PART)
+        into.chunks_mut(LONGEST)
             .enumerate()
             .try_for_each(|(index, part)| {
                 let parts = Vec::from_iter(
                     sources
                         .iter()
-                        .map(|source| &source[index * PART..][..part.len()]),
+                        .map(|source| &source[index * LONGEST..][..part.len()]),
                 );
                 gather(part, &parts, &mut Vec::new())
             })
