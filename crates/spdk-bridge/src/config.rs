@@ -40,6 +40,51 @@ pub(crate) struct Call {
     pub(crate) params: Option<Map<String, Value>>,
 }
 
+/// The methods that pass over a key they do not know, and the keys that they and the transports
+/// know. A misspelt `secure_channel` would otherwise leave a listener without TLS.
+const LENIENT: &[(&str, &str)] = &[
+    (
+        "nvmf_create_transport",
+        "abort_timeout_sec acceptor_backlog acceptor_poll_rate ack_timeout buf_cache_size \
+         c2h_success control_msg_num data_wr_pool_size dif_insert_or_strip disable_adaptive_irq \
+         disable_command_passthru disable_mappable_bar0 disable_shadow_doorbells \
+         in_capsule_data_size io_unit_size kas masked_fuses masked_oncs max_aq_depth \
+         max_io_qpairs_per_ctrlr max_io_size max_queue_depth max_srq_depth min_kato no_srq \
+         no_wr_batching num_cqe num_shared_buffers sock_priority tgt_name trtype zcopy",
+    ),
+    (
+        "nvmf_discovery_add_referral",
+        "address secure_channel subnqn tgt_name",
+    ),
+    (
+        "nvmf_subsystem_add_host",
+        "dhchap_ctrlr_key dhchap_key host nqn psk tgt_name",
+    ),
+    (
+        "nvmf_subsystem_add_listener",
+        "ana_state listen_address nqn secure_channel sock_impl tgt_name",
+    ),
+    ("nvmf_subsystem_add_ns", "namespace nqn tgt_name"),
+];
+
+impl Call {
+    /// Names a parameter that SPDK 26.01 would pass over in silence.
+    pub(crate) fn check_keys(&self) -> Result<(), String> {
+        let Some((method, known)) = LENIENT.iter().find(|it| it.0 == self.method) else {
+            return Ok(());
+        };
+        let known = Vec::from_iter(known.split(' '));
+        let mut keys = self.params.iter().flat_map(Map::keys);
+        match keys.find(|key| !known.contains(&key.as_str())) {
+            None => Ok(()),
+            Some(key) => Err(format!(
+                "`{method}` has no parameter `{key}`; it takes {}",
+                known.join(", ")
+            )),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Config {
     file: PathBuf,
@@ -71,8 +116,9 @@ impl Config {
 }
 
 fn parse(bytes: &[u8]) -> Result<Vec<Call>, String> {
-    if bytes.starts_with(b"\xFF\xFE") || bytes.starts_with(b"\xFE\xFF") {
-        return Err("it is in UTF-16; save it as UTF-8".to_owned());
+    // JSON starts with an ASCII character, after a byte-order mark or not.
+    if bytes.iter().take(4).any(|&byte| byte == 0) {
+        return Err("it is in UTF-16 or UTF-32; save it as UTF-8".to_owned());
     }
     let text = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
     // SPDK allows comments. They become spaces, so the positions in errors hold.
@@ -121,6 +167,8 @@ mod tests {
         for (text, cause) in [
             (&b""[..], "EOF"),
             (b"\xFF\xFE{\0}\0", "UTF-16"),
+            (b"\xFE\xFF\0{\0}", "UTF-16"),
+            (b"{\0}\0", "UTF-16"),
             (
                 b"{\n\"subsytems\": []}",
                 "unknown field `subsytems`, expected `subsystems` at line 2",

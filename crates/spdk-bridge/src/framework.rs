@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::config::{Call, Config};
 use crate::dispatch::{self, Done, call, on_app_thread};
 use crate::log::Mark;
-use crate::{Error, export, rpc, sys};
+use crate::{Error, export, internal, rpc, sys};
 
 /// `spdk_tgt` has these, and so the files that it saves do. They cannot be hosted.
 const LEFT_OUT: &[&str] = &[
@@ -91,6 +91,15 @@ unsafe extern "C" fn on_started(status: c_int, done: *mut c_void) {
 pub(crate) fn prepare(mut config: Config) -> Result<Config, Error> {
     let (mut early, mut late) = (Vec::new(), Vec::new());
     for call in std::mem::take(&mut config.calls) {
+        match call
+            .check_keys()
+            .map_err(|cause| config.blame(&call, cause))
+        {
+            Err(error) if internal::IS_CHECKED => return Err(error),
+            // Another release may have more keys.
+            Err(error) => tracing::warn!("{error}"),
+            Ok(()) => {}
+        }
         match rpc::is_for_the_start(&call.method) {
             _ if LEFT_OUT.contains(&&*call.subsystem) => {
                 tracing::warn!(

@@ -13,7 +13,7 @@ use crate::guest::Thread;
 use crate::sys;
 
 const CHECKED: &str = "26.01";
-const IS_CHECKED: bool = sys::SPDK_VERSION_MAJOR == 26 && sys::SPDK_VERSION_MINOR == 1;
+pub(crate) const IS_CHECKED: bool = sys::SPDK_VERSION_MAJOR == 26 && sys::SPDK_VERSION_MINOR == 1;
 
 type Poller = *mut sys::spdk_poller;
 type Channel = *mut sys::spdk_io_channel;

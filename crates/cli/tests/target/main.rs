@@ -1,6 +1,7 @@
 //! `rmi target`, `rmi identify`, `rmi bench io` and a user's own target, as processes on real SPDK.
 
 mod commands;
+mod files;
 mod outside;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../serve/served.rs"]

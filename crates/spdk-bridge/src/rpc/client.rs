@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::methods::{INTERNAL_ERROR, NO_SUCH_METHOD};
+use super::methods::{INTERNAL_ERROR, INVALID_PARAMS, NO_SUCH_METHOD};
 use super::sockets::Visit;
 use crate::Error;
 use crate::log::Mark;
@@ -30,6 +30,17 @@ pub(crate) fn no_such_method(method: &str) -> String {
     format!(
         "there is no method `{method}`; check its spelling, and that SPDK was built with its module (`{module}`)"
     )
+}
+
+/// Where SPDK cannot decode the parameters, it only names its decoder, in the reply or in its log.
+fn explain(code: i64, message: String, mark: &Mark) -> String {
+    const DECODER: &str = "spdk_json_decode_object";
+    const CAUSE: &str = "a parameter is unknown, missing or of the wrong type";
+    match mark.explain(&message) {
+        _ if message.contains(DECODER) => CAUSE.to_owned(),
+        text if code == i64::from(INVALID_PARAMS) && text.contains(DECODER) => mark.explain(CAUSE),
+        text => text,
+    }
 }
 
 /// Calls any method, as `rpc.py` would. For no parameters, give `&()`. Parks.
@@ -68,13 +79,7 @@ pub fn call<R: DeserializeOwned>(method: &str, params: &impl Serialize) -> Resul
         Some(Fault { code, .. }) if code == i64::from(NO_SUCH_METHOD) => {
             Err(failed(code, no_such_method(method)))
         }
-        Some(Fault { code, message }) if message.contains("spdk_json_decode_object") => {
-            Err(failed(
-                code,
-                "a parameter is unknown, missing or of the wrong type".to_owned(),
-            ))
-        }
-        Some(Fault { code, message }) => Err(failed(code, mark.explain(message))),
+        Some(Fault { code, message }) => Err(failed(code, explain(code, message, &mark))),
         None => serde_json::from_value(result).map_err(|error| {
             failed(
                 INTERNAL_ERROR.into(),

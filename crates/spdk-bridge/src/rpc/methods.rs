@@ -20,7 +20,7 @@ use crate::dispatch::send;
 use crate::{Error, sys};
 
 pub(super) const NO_SUCH_METHOD: i32 = -32601;
-const INVALID_PARAMS: i32 = -32602;
+pub(super) const INVALID_PARAMS: i32 = -32602;
 pub(super) const INTERNAL_ERROR: i32 = -32603;
 
 /// From the parameters' JSON to the result's, or to an error's code and message.
