@@ -81,11 +81,7 @@ pub const NQN: &str = "nqn.2016-06.io.spdk:test";
 
 /// Exports `bdev` over NVMe/TCP on loopback, and returns the address without the NQN.
 pub fn export_over_tcp(bdev: &str) -> Value {
-    let port = std::net::TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port();
+    let port = rmi_testkit::process::free_port();
     let address = json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": port.to_string() });
     rpc("nvmf_create_transport", json!({ "trtype": "TCP" }));
     rpc(

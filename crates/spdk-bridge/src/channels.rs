@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::AcqRel;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crossbeam_utils::CachePadded;
 use rmi_block::block::{Error, ErrorKind, Result};
@@ -13,6 +13,7 @@ use rmi_runtime::raw::{Wait, assert_may_park, in_scheduler_context};
 
 use crate::dispatch::send;
 use crate::host::here;
+use crate::lock::Locked;
 use crate::sys;
 
 pub(crate) type Channel = *mut sys::spdk_io_channel;
@@ -79,7 +80,7 @@ impl Channels {
 
     /// Call it once. Never parks.
     pub(crate) fn close(self: &Arc<Self>, then: impl FnOnce() + Send + 'static) {
-        *self.then.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(then));
+        *self.then.locked() = Some(Box::new(then));
         for reactor in 0..self.slots.len() {
             let this = Arc::clone(self);
             // SPDK's subsystems wait for their channels, so it is still running.
@@ -104,11 +105,7 @@ impl Channels {
             unsafe { sys::spdk_put_io_channel(slot.channel.replace(ptr::null_mut())) };
         }
         if self.unreleased.fetch_sub(1, AcqRel) == 1 {
-            let then = self
-                .then
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .take();
+            let then = self.then.locked().take();
             drop(then.map(|then| send(0, then)));
         }
     }

@@ -8,9 +8,9 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::sync::{Mutex, PoisonError};
 use std::{io, slice};
 
 use libc::iovec;
@@ -19,6 +19,7 @@ use rmi_io::raw::{Domain, Region, Registrar, Source};
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use smallvec::SmallVec;
 
+use crate::lock::Locked;
 use crate::{Error, sys};
 
 const REGISTERED: u64 = 1;
@@ -36,7 +37,7 @@ static FOLLOWS_HEAP: AtomicBool = AtomicBool::new(true);
 /// # Safety
 /// The arguments are those of one of SPDK's notifications.
 unsafe fn follow_heap(start: NonNull<u8>, len: usize, has_come: bool) {
-    let mut heap = HEAP.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut heap = HEAP.locked();
     let (first, end) = (start.addr().get(), start.addr().get() + len);
     heap.retain(|it| {
         it.start().addr().get() + it.size() <= first || end <= it.start().addr().get()

@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rmi_sync::IVar;
@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::config::{Call, Config};
 use crate::dispatch::{self, Done, call, on_app_thread};
+use crate::lock::Locked;
 use crate::log::Mark;
 use crate::{Error, export, internal, rpc, sys};
 
@@ -125,15 +126,12 @@ pub(crate) fn prepare(mut config: Config) -> Result<Config, Error> {
 
 /// Leaves the start to [`start_deferred`].
 pub(crate) fn defer(rest: Config, on_failure: fn(&Error)) {
-    *DEFERRED.lock().unwrap_or_else(PoisonError::into_inner) = Some((rest, on_failure));
+    *DEFERRED.locked() = Some((rest, on_failure));
 }
 
 /// `None` if the start has begun already.
 pub(crate) fn start_deferred() -> Option<Result<(), Error>> {
-    let (rest, on_failure) = DEFERRED
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .take()?;
+    let (rest, on_failure) = DEFERRED.locked().take()?;
     Some(rpc::with_public_socket_paused(|| start(&rest)).inspect_err(on_failure))
 }
 

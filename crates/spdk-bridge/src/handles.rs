@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::panic::Location;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
+
+use crate::lock::Locked;
 
 fn listed() -> MutexGuard<'static, BTreeMap<u64, String>> {
     static LISTED: Mutex<BTreeMap<u64, String>> = Mutex::new(BTreeMap::new());
-    LISTED.lock().unwrap_or_else(PoisonError::into_inner)
+    LISTED.locked()
 }
 
 /// Lists a handle until it is dropped.

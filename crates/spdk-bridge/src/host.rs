@@ -9,11 +9,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_int};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use rmi_runtime::Handle;
 
 use crate::guest::{Note, Thread};
+use crate::lock::Locked;
 use crate::log::Mark;
 use crate::{Error, sys};
 
@@ -155,7 +156,7 @@ impl Host {
     }
 
     pub(crate) fn guests(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Note>>> {
-        self.guests.lock().unwrap_or_else(PoisonError::into_inner)
+        self.guests.locked()
     }
 
     /// Parks until every thread has exited. The reactors' own ones follow the others, and the app

@@ -56,6 +56,8 @@ mod internal;
 #[cfg(feature = "spdk")]
 mod interrupts;
 #[cfg(feature = "spdk")]
+mod lock;
+#[cfg(feature = "spdk")]
 mod log;
 #[cfg(feature = "spdk")]
 pub mod nvme;

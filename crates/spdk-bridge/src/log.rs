@@ -3,11 +3,12 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
 use std::{ptr, slice};
 
+use crate::lock::Locked;
 use crate::sys;
 
 #[cfg(target_arch = "x86_64")]
@@ -39,12 +40,12 @@ pub(crate) struct Mark(usize);
 
 impl Mark {
     pub(crate) fn now() -> Self {
-        Self(ERRORS.lock().unwrap_or_else(PoisonError::into_inner).0)
+        Self(ERRORS.locked().0)
     }
 
     /// `cause`, and the errors that have been logged since.
     pub(crate) fn explain(&self, cause: impl std::fmt::Display) -> String {
-        let (count, latest) = &*ERRORS.lock().unwrap_or_else(PoisonError::into_inner);
+        let (count, latest) = &*ERRORS.locked();
         let since = latest
             .iter()
             .skip(latest.len().saturating_sub(count - self.0));
@@ -93,7 +94,7 @@ fn emit_uncaught(level: c_int, place: &str, text: &str) {
         _ if text.is_empty() || IS_MUTED.get() || level > chosen => {}
         sys::SPDK_LOG_ERROR => {
             tracing::error!(target: "spdk", "{place}{text}");
-            let (count, latest) = &mut *ERRORS.lock().unwrap_or_else(PoisonError::into_inner);
+            let (count, latest) = &mut *ERRORS.locked();
             *count += 1;
             latest.push_back(text.trim_end_matches('.').to_owned());
             latest.drain(..latest.len().saturating_sub(4));

@@ -1,6 +1,5 @@
 //! A running SPDK, and its end.
 
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use rmi_runtime::{Builder, CancelToken, Handle, Runtime};
 use rmi_sync::queue;
 
 use crate::host::host;
+use crate::lock::Locked;
 use crate::{Error, SpdkBuilder, dispatch, env, export, framework, handles, rpc};
 
 const DROP_DEADLINE: Duration = Duration::from_secs(10);
@@ -103,10 +103,7 @@ impl Spdk {
             return outcome;
         }
         let stopped = runtime.shutdown(timeout.saturating_sub(now() - began));
-        let failures = export::FAILED_FLUSHES
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone();
+        let failures = export::FAILED_FLUSHES.locked().clone();
         match handles::open() {
             _ if !failures.is_empty() => Err(Error::FlushFailed { failures }),
             open if !open.is_empty() => Err(Error::Leaked { open }),

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rmi_block::block::{DeviceId, Durability, Error, ErrorKind, Info, Result};
@@ -15,6 +15,7 @@ use crate::channels::Channels;
 use crate::dispatch::on_app_thread;
 use crate::dma::Needs;
 use crate::host::host;
+use crate::lock::Locked;
 use crate::{export, framework, log, sys};
 
 pub(crate) struct Descriptor {
@@ -61,12 +62,7 @@ unsafe extern "C" fn on_event(
             .store(blocks * u64::from(descriptor.info.block_size), Relaxed);
     } else if event == sys::SPDK_BDEV_EVENT_REMOVE {
         descriptor.close();
-        let hooks = std::mem::take(
-            &mut *descriptor
-                .on_removal
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner),
-        );
+        let hooks = std::mem::take(&mut *descriptor.on_removal.locked());
         hooks.into_iter().for_each(|hook| hook());
     }
 }

@@ -3,14 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, PoisonError};
 
 use rmi_block::block::{Error, ErrorKind, Result};
 
 use super::Descriptor;
 use crate::dispatch::on_app_thread;
+use crate::lock::Locked;
 use crate::sys;
 
 /// By the address of the original, which is a constant of its module.
@@ -36,7 +37,7 @@ pub(super) fn omit(descriptor: &Descriptor) -> Result<()> {
                 write_config_json: None,
                 ..table
             };
-            let mut twins = TWINS.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut twins = TWINS.locked();
             let twin = twins
                 .entry(slot.load(Acquire).addr())
                 .or_insert_with(|| Box::leak(Box::new(twin)));

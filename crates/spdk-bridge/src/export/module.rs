@@ -7,7 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rmi_block::block::{BlockDevice, Durability, Error, ErrorKind, Info, Result};
 use rmi_runtime::{Builder, CancelToken, Class};
@@ -17,6 +17,7 @@ use super::queue::{self, Queues};
 use super::{Shard, request, shown};
 use crate::bdev::Descriptor;
 use crate::dispatch::{self, call, on_app_thread, send};
+use crate::lock::Locked;
 use crate::log::Mark;
 use crate::status::Status;
 use crate::{accel, framework, sys};
@@ -228,10 +229,7 @@ pub(super) fn register(parts: Parts, bases: &[Arc<Descriptor>]) -> Result<()> {
         ALIVE.fetch_add(1, Relaxed);
         for base in bases {
             let shell = Arc::downgrade(&shell);
-            let mut hooks = base
-                .on_removal
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner);
+            let mut hooks = base.on_removal.locked();
             hooks.push(Box::new(move || follow_base(&shell)));
         }
         Ok(())
@@ -343,10 +341,7 @@ unsafe extern "C" fn on_channels_gone(export: *mut c_void) {
             );
             tracing::error!("{message}");
             if fails_shutdown {
-                FAILED_FLUSHES
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .push(message.clone());
+                FAILED_FLUSHES.locked().push(message.clone());
             }
             (error.kind(), message)
         });

@@ -5,12 +5,13 @@ use std::cell::RefCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crossbeam_utils::CachePadded;
 use rmi_runtime::{Builder, CancelToken};
 
 use super::module::Export;
+use crate::lock::Locked;
 use crate::sys;
 
 type Count = Arc<CachePadded<AtomicUsize>>;
@@ -21,7 +22,7 @@ pub(super) struct Queues(Mutex<(CancelToken, Vec<Count>)>);
 
 impl Queues {
     fn lock(&self) -> MutexGuard<'_, (CancelToken, Vec<Count>)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
     /// Cancels every request that is in flight, and none that comes later.

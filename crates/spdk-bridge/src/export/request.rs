@@ -21,7 +21,7 @@ use crate::sys;
 type Io = *mut sys::spdk_bdev_io;
 
 /// NVMe's flag in dword 12, which is the only way that the bdev layer carries it.
-const FUA: u32 = 1 << 30;
+const FUA: u32 = sys::SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS;
 
 /// Our part of a request.
 pub(super) struct Context {

@@ -8,7 +8,7 @@ use std::ffi::{CString, c_void};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -21,6 +21,7 @@ use super::namespace::Facts;
 use super::queues::Queues;
 use crate::handles::Listing;
 use crate::host::host;
+use crate::lock::Locked;
 use crate::log::Mark;
 use crate::{framework, sys};
 
@@ -47,7 +48,7 @@ struct Claim(Arc<sys::spdk_nvme_transport_id>);
 impl Claim {
     fn new(address: &str) -> Result<Self> {
         let id = Arc::from(parse(address)?);
-        let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut claimed = CLAIMED.locked();
         // SAFETY: SPDK only reads the ids, whose strings end.
         let is_same =
             |other: &Arc<_>| unsafe { sys::spdk_nvme_transport_id_compare(&*id, &**other) == 0 };
@@ -64,7 +65,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut claimed = CLAIMED.locked();
         claimed.retain(|id| !Arc::ptr_eq(id, &self.0));
     }
 }

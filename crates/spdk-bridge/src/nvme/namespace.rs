@@ -67,8 +67,7 @@ pub struct Namespace {
 }
 
 fn flags(fua: bool) -> u32 {
-    const FUA: u32 = 1 << 30;
-    if fua { FUA } else { 0 }
+    u32::from(fua) * sys::SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS
 }
 
 impl Namespace {

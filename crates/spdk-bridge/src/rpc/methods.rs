@@ -5,7 +5,7 @@ use std::ffi::{CString, c_int, c_void};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, slice};
 
@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::MethodResult;
 use crate::dispatch::send;
+use crate::lock::Locked;
 use crate::{Error, sys};
 
 pub(super) const NO_SUCH_METHOD: i32 = -32601;
@@ -156,7 +157,7 @@ pub(crate) fn is_for_the_start(name: &str) -> Option<bool> {
 
 /// Call it before SPDK runs.
 pub(crate) fn register(new: Vec<Method>) -> Result<(), Error> {
-    let mut methods = METHODS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut methods = METHODS.locked();
     for method in new {
         let failed = |cause| Error::start(format!("add the RPC method `{}`", method.name), cause);
         let entry = ENTRIES
@@ -231,8 +232,7 @@ fn start(index: usize, request: Request, params: Vec<u8>) {
             Err((INTERNAL_ERROR, "SPDK is shutting down".to_owned())),
         );
     }
-    let Method { name, handler, .. } =
-        METHODS.lock().unwrap_or_else(PoisonError::into_inner)[index].clone();
+    let Method { name, handler, .. } = METHODS.locked()[index].clone();
     let run = move || {
         let panicked = |_| Err((INTERNAL_ERROR, "the method panicked".to_owned()));
         let outcome =

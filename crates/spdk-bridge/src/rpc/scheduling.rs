@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 use std::time::Duration;
 
 use rmi_runtime::scheduler::{CpuFreq, Dynamic, Scheduler, Static};
@@ -14,6 +14,7 @@ use serde_json::{Map, Value, json};
 use super::methods::Invalid;
 use super::{Method, MethodResult, threads};
 use crate::host::{Host, host};
+use crate::lock::Locked;
 use crate::{internal, sys};
 
 type Options = Map<String, Value>;
@@ -38,7 +39,7 @@ struct Chosen {
 
 fn chosen() -> MutexGuard<'static, Chosen> {
     static CHOSEN: LazyLock<Mutex<Chosen>> = LazyLock::new(Mutex::default);
-    CHOSEN.lock().unwrap_or_else(PoisonError::into_inner)
+    CHOSEN.locked()
 }
 
 /// For the next choice of `dynamic`.

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -18,6 +18,7 @@ use tempfile::TempDir;
 
 use super::methods::wait_for_running_methods;
 use crate::dispatch::on_app_thread;
+use crate::lock::Locked;
 use crate::log::Mark;
 use crate::{Error, sys};
 
@@ -75,9 +76,7 @@ pub(super) struct Visit {
 
 impl Visit {
     pub(super) fn begin() -> Result<Self, Error> {
-        let folder = PRIVATE_FOLDER
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let folder = PRIVATE_FOLDER.locked();
         let socket = folder.as_ref().ok_or(Error::NotRunning)?.path().join("rpc");
         drop(folder);
         VISITS.fetch_add(1, SeqCst);
@@ -120,9 +119,7 @@ pub(crate) fn open_private_socket() -> Result<(), Error> {
         .tempdir()
         .map_err(failed)?;
     listen(&folder.path().join("rpc"))?;
-    *PRIVATE_FOLDER
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner) = Some(folder);
+    *PRIVATE_FOLDER.locked() = Some(folder);
     Ok(())
 }
 
@@ -143,9 +140,6 @@ pub(crate) fn with_public_socket_paused<R>(f: impl FnOnce() -> R) -> R {
 pub(crate) fn close_sockets() -> Result<(), Error> {
     on_app_thread(|| POLLERS.with_borrow_mut(|pollers| pollers[1] = None))?;
     wait_for_running_methods();
-    let folder = PRIVATE_FOLDER
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .take();
+    let folder = PRIVATE_FOLDER.locked().take();
     on_app_thread(|| drop((POLLERS.take(), SERVERS.take(), folder)))
 }
