@@ -1,4 +1,4 @@
-//! SPDK's threads, messages, pollers and log on our reactors.
+//! SPDK's threads, messages and pollers on our reactors.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -117,26 +117,6 @@ fn a_thread_that_c_code_starts_is_not_pinned() {
         libc::pthread_join(thread, ptr::null_mut());
         assert_eq!((cpus, affinity().len()), (allowed, 1));
     });
-}
-
-#[test]
-fn spdks_log_goes_to_tracing() {
-    // SAFETY: the arguments suit the format.
-    let log = run_spdk(|| unsafe {
-        sys::spdk_log(
-            sys::SPDK_LOG_WARN,
-            c"lib/a.c".as_ptr(),
-            7,
-            c"f".as_ptr(),
-            c"%s %d\n".as_ptr(),
-            c"disk".as_ptr(),
-            42,
-        );
-    });
-    assert_mentions(
-        log,
-        &["WARN spdk: a.c:7: disk 42\n", "INFO spdk: Starting SPDK"],
-    );
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod accel;
 mod bdevs;
 mod hosting;
+mod log;
 mod nvme;
 #[cfg(feature = "verbs")]
 mod rdma;

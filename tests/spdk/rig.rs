@@ -49,6 +49,10 @@ pub fn rpc(method: &str, params: Value) -> Value {
     spdk::rpc::call(method, &params).unwrap()
 }
 
+pub fn get(method: &str) -> Value {
+    rpc(method, Value::Null)
+}
+
 pub fn malloc(name: &str, mebibytes: u64) {
     rpc(
         "bdev_malloc_create",

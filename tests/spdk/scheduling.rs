@@ -17,10 +17,6 @@ use crate::rig::*;
 use crate::support::*;
 use crate::sysfs;
 
-fn get(method: &str) -> Value {
-    rpc(method, Value::Null)
-}
-
 fn refusal(method: &str, params: Value) -> spdk::Error {
     spdk::rpc::call::<Value>(method, &params).unwrap_err()
 }
@@ -344,30 +340,4 @@ fn a_users_scheduler_and_governor_show_on_the_socket() {
         );
         runtime.remove_governor().unwrap();
     });
-}
-
-#[test]
-fn the_log_level_that_was_set_last_holds() {
-    let log = run_spdk(|| {
-        let set = |method: &str, level: &str| {
-            rpc(method, json!({ "level": level }));
-            assert_eq!(get(&method.replace("set", "get")), level.to_uppercase());
-        };
-        assert_eq!(get("log_get_level"), "NOTICE");
-        set("log_set_print_level", "error");
-        rpc("nvmf_create_transport", json!({ "trtype": "TCP" }));
-        set("log_set_level", "INFO");
-        rpc("log_set_flag", json!({ "flag": "vbdev_gpt" }));
-        assert_eq!(get("log_get_flags")["vbdev_gpt"], true);
-        rpc(
-            "bdev_null_create",
-            json!({ "name": "null", "num_blocks": 8, "block_size": 512 }),
-        );
-        rpc(
-            "bdev_passthru_create",
-            json!({ "name": "over", "base_bdev_name": "null" }),
-        );
-    });
-    assert!(!log.contains("TCP Transport Init"), "{log}");
-    assert_mentions(log, &["Match on null"]);
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::methods::{Invalid, is_closed};
+use super::methods::Invalid;
+use super::table::is_closed;
 use super::{
     Method, MethodResult, Schedulers, log_levels, reactors, register, scheduling, threads,
 };

@@ -7,16 +7,18 @@ mod methods;
 mod reactors;
 mod scheduling;
 mod sockets;
+mod table;
 mod threads;
 
 pub(crate) use built_in::{register_built_in, signal_this_process};
 pub use client::call;
 pub(crate) use client::no_such_method;
-pub(crate) use methods::{Method, is_for_the_start, register};
+pub(crate) use methods::Method;
 pub(crate) use scheduling::{Schedulers, add_scheduler_subsystem, set_wake_latency};
 pub(crate) use sockets::{
     close_sockets, open_private_socket, open_public_socket, with_public_socket_paused,
 };
+pub(crate) use table::{is_for_the_start, register};
 
 /// What an RPC method returns. `?` takes any error, and `Err("text".into())` makes one.
 pub type MethodResult<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -16,7 +16,7 @@ use std::{fs, io};
 use rmi_runtime::poller::{self, Activity, PollerHandle};
 use tempfile::TempDir;
 
-use super::methods::wait_for_running_methods;
+use super::table::wait_for_running_methods;
 use crate::dispatch::on_app_thread;
 use crate::lock::Locked;
 use crate::log::Mark;
