@@ -28,7 +28,7 @@ fn flush_and_fua_reach_a_rust_bdev_through_the_driver_and_the_target() {
         let found = nvme::probe(Some(&target)).unwrap();
         let address = found.iter().find(|address| address.ends_with(NQN)).unwrap();
         let controller = Controller::connect(address).unwrap();
-        let identity = controller.identify();
+        let identity = controller.identity();
         assert_eq!(
             (&*identity.serial, &*identity.nqn, identity.namespaces.len()),
             ("S1", NQN, 1)
@@ -115,7 +115,7 @@ fn use_the_disk_both_ways() {
     spdk.block_on(|| {
         assert_eq!(nvme::probe(None).unwrap(), [PCI_ADDRESS]);
         let controller = Controller::connect(PCI_ADDRESS).unwrap();
-        assert_eq!(controller.identify().serial, "rmi-guest");
+        assert_eq!(controller.identity().serial, "rmi-guest");
         let namespace = controller.namespace(1).unwrap();
         write(&namespace, 0, 1).unwrap();
         assert_eq!(namespace.bounces(), 0);

@@ -64,7 +64,7 @@ pub fn identify(address: Option<&str>, json: bool) -> Result<(), Failure> {
             _ => nvme::probe(address).map_err(failed)?,
         };
         let identify = |address: &String| match Controller::connect(address) {
-            Ok(controller) => Ok(controller.identify().clone()),
+            Ok(controller) => Ok(controller.identity().clone()),
             Err(error) if error.kind() == rmi::block::ErrorKind::InvalidInput => {
                 Err(Failure::Usage(error.to_string()))
             }

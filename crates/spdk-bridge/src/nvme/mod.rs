@@ -39,17 +39,17 @@ impl Controller {
     }
 
     /// What the controller said of itself when it was attached.
-    pub fn identify(&self) -> &Identity {
+    pub fn identity(&self) -> &Identity {
         &self.0.identity
     }
 
-    /// One of the namespaces that [`identify`](Self::identify) lists. Never parks.
+    /// One of the namespaces that [`identity`](Self::identity) lists. Never parks.
     ///
     /// # Errors
     /// `Offline` if there is no such namespace, and `Unsupported` if its blocks have metadata.
     pub fn namespace(&self, id: u32) -> Result<Namespace> {
         let found = self
-            .identify()
+            .identity()
             .namespaces
             .iter()
             .position(|namespace| namespace.id == id);
@@ -66,7 +66,7 @@ impl Controller {
 impl fmt::Debug for Controller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Controller")
-            .field(&self.identify().address)
+            .field(&self.identity().address)
             .finish()
     }
 }
