@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::rpc::{self, Method, MethodResult, Schedulers};
 use crate::{Error, Spdk, env, framework, host, layout, log};
 
-/// The settings of [`Spdk`].
+/// The settings of [`Spdk`]. Only [`start`](Self::start) parks or blocks.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct SpdkBuilder {
@@ -100,6 +100,22 @@ impl SpdkBuilder {
     ///
     /// Each call runs on a thread, and may park. A result of `()` is sent as `true`, as SPDK's are.
     /// An error or a panic is sent as an error.
+    ///
+    /// ```
+    /// # use rmi_spdk as spdk;
+    /// # let _limit = rmi_testkit::time_limit();
+    /// #[derive(serde::Deserialize)]
+    /// #[serde(deny_unknown_fields)]
+    /// struct Greet {
+    ///     name: String,
+    /// }
+    /// let builder = spdk::Spdk::builder().rpc_method("greet", |it: Greet| Ok(it.name + ", hello"));
+    /// # let builder = builder.pci(false).huge_pages(false);
+    /// let _spdk = builder.start()?;
+    /// let reply: String = spdk::rpc::call("greet", &serde_json::json!({ "name": "Ada" }))?;
+    /// assert_eq!(reply, "Ada, hello");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn rpc_method<P, R>(
         mut self,
         name: impl Into<String>,

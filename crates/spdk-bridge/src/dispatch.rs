@@ -89,11 +89,12 @@ pub(crate) fn on_a_reactor<R: Send>(
     }
 }
 
-/// The right to end one [`call`]. It travels through SPDK as a callback's argument.
+/// The right to end one [`call`]. It travels through SPDK as a callback's argument. Its methods
+/// never park.
 pub struct Done<T>(Box<Writer<T>>);
 
 impl<T: Send> Done<T> {
-    /// Wakes the caller with `value`. Never parks.
+    /// Wakes the caller with `value`.
     pub fn finish(self, value: T) {
         drop(self.0.write(value));
     }
@@ -125,7 +126,25 @@ const DROPPED: &str = "a call toward SPDK dropped its Done without finishing it"
 ///
 /// `start` runs on SPDK's app thread, in scheduler context, and hands its [`Done`] to the callback.
 /// The caller waits until that is finished, so SPDK may use what it has borrowed. It may be on any
-/// reactor, or an OS thread. `examples/blobstore.rs` shows it.
+/// reactor, or an OS thread. `examples/blobstore.rs` shows more.
+///
+/// ```
+/// # use rmi_spdk::{self as spdk, Done, sys};
+/// # let _limit = rmi_testkit::time_limit();
+/// # let _spdk = spdk::Spdk::builder().pci(false).huge_pages(false).start()?;
+/// unsafe extern "C" fn on_examined(done: *mut std::ffi::c_void) {
+///     // SAFETY: SPDK passes the argument that it was given, once.
+///     unsafe { Done::from_raw(done) }.finish(());
+/// }
+/// spdk::call(|done: Done<()>| {
+///     // SAFETY: this is the app thread, and the callback takes a `Done<()>`.
+///     unsafe { sys::spdk_bdev_wait_for_examine(Some(on_examined), done.into_raw()) };
+/// })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+/// If SPDK is not running.
 ///
 /// # Panics
 /// With `start`'s panic; if the `Done` is dropped; and in scheduler context.
@@ -138,7 +157,7 @@ pub fn call<T: Send + 'static>(start: impl FnOnce(Done<T>) + Send) -> Result<T, 
 }
 
 /// Like [`call`], on the SPDK thread of the caller's own reactor, which is where its channels
-/// belong. So `start` need not be `Send`.
+/// belong. So `start` need not be `Send`. Parks.
 ///
 /// # Errors
 /// If the caller is not a thread of SPDK's runtime.

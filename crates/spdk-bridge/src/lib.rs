@@ -12,6 +12,8 @@
 //! | [`accel`] | copy, CRC-32C, XOR, compression and AES-XTS |
 //! | [`call`], [`sys`] | any other call of SPDK's, made blocking |
 //! | [`target`] | a whole `spdk_tgt` as a function |
+//!
+//! A call that parks a thread blocks an OS thread, and panics in scheduler context.
 #![cfg_attr(
     not(feature = "spdk"),
     allow(dead_code, rustdoc::broken_intra_doc_links)
@@ -67,6 +69,8 @@ pub mod rpc;
 mod spdk;
 #[cfg(feature = "spdk")]
 pub mod target;
+#[cfg(all(doctest, feature = "spdk"))]
+mod type_checks;
 
 #[cfg(feature = "spdk")]
 pub use {

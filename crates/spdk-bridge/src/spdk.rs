@@ -36,7 +36,7 @@ pub struct Spdk {
 }
 
 impl Spdk {
-    /// The default settings, to be changed.
+    /// The default settings, to be changed. Never parks.
     pub fn builder() -> SpdkBuilder {
         SpdkBuilder::default()
     }
@@ -48,12 +48,12 @@ impl Spdk {
         }
     }
 
-    /// The runtime. Stop it through [`shutdown`](Self::shutdown), and not through this.
+    /// The runtime. Stop it through [`shutdown`](Self::shutdown), and not through this. Never parks.
     pub fn handle(&self) -> &Handle {
         &self.handle
     }
 
-    /// See `Handle::block_on`.
+    /// Runs `f` on a thread, and parks or blocks until it has returned. See [`Handle::block_on`].
     #[track_caller]
     pub fn block_on<T: Send>(&self, f: impl FnOnce() -> T + Send) -> T {
         self.handle.block_on(f)

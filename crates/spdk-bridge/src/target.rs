@@ -98,7 +98,7 @@ pub fn main(builder: SpdkBuilder) -> ExitCode {
     main_with(builder, std::env::args_os())
 }
 
-/// Like [`main`], with these arguments. The first is the program's name.
+/// Like [`main`], with these arguments. The first is the program's name. Blocks.
 pub fn main_with(
     builder: SpdkBuilder,
     arguments: impl IntoIterator<Item = impl Into<OsString>>,

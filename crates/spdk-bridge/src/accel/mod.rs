@@ -1,7 +1,16 @@
 //! Blocking calls of SPDK's accel framework, which uses hardware where it has been configured, and
 //! otherwise software on the caller's reactor.
 //!
-//! Every call parks. Memory that is unfit for DMA is copied, and [`bounces`] counts that.
+//! Memory that is unfit for DMA is copied, and [`bounces`] counts that. Every other call parks.
+//! While SPDK's subsystems are not running, calls fail with `Offline`.
+//!
+//! ```
+//! # use rmi_spdk as spdk;
+//! # let _limit = rmi_testkit::time_limit();
+//! # let _spdk = spdk::Spdk::builder().pci(false).huge_pages(false).start()?;
+//! assert_eq!(spdk::accel::crc32c(b"123456789".into(), 0)?, 0xE306_9283);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 #![allow(unsafe_code)]
 
 mod deflate;

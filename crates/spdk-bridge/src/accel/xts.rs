@@ -12,6 +12,7 @@ use crate::log::Mark;
 use crate::{framework, sys};
 
 /// An AES-XTS key. It is not in SPDK's keyring, so no RPC method shows, saves or destroys it.
+/// Dropping it never parks.
 pub struct XtsKey(Option<Box<Key>>);
 
 struct Key {

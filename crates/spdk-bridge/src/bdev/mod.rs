@@ -21,7 +21,8 @@ use crate::handles::Listing;
 /// Its info follows a resize. A bdev that cannot flush is `Unflushable`. Once a thread's token is
 /// cancelled its reads fail; a request that has begun is never given up.
 ///
-/// Dropping the handle parks until the bdev is closed, where it can.
+/// Requests park; `info`, `name` and `bounces` do not. Dropping the handle parks until the bdev is
+/// closed, where it can. [`Spdk`](crate::Spdk) has an example.
 pub struct Bdev {
     pub(crate) descriptor: Arc<Descriptor>,
     _listing: Listing,

@@ -24,6 +24,19 @@ type Shard = dyn Fn(u64) -> usize + Send + Sync;
 /// Each request runs on a thread of its own. An error or a panic fails that request alone. A reset
 /// or an abort cancels the requests' tokens. The bdev's UUID is the device's id. When the bdev is
 /// removed, at the latest by the shutdown, the device is flushed and dropped on a thread.
+///
+/// Only [`register`](Self::register) parks.
+///
+/// ```
+/// # use rmi_block::block::{BlockDevice, MemoryDevice};
+/// # use rmi_spdk::{self as spdk, Bdev, Registration};
+/// # let _limit = rmi_testkit::time_limit();
+/// # let _spdk = spdk::Spdk::builder().pci(false).huge_pages(false).start()?;
+/// Registration::new("disk").register(MemoryDevice::new(1 << 20, 512)?)?;
+/// assert_eq!(Bdev::open("disk")?.info().size, 1 << 20);
+/// spdk::unregister("disk")?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct Registration {
     name: String,
@@ -54,7 +67,8 @@ impl Registration {
     }
 
     /// Runs each request on the reactor that `shard` gives for its offset, modulo their number. That
-    /// of a flush means nothing. `shard` must not park. By default a request runs where it was submitted.
+    /// of a flush means nothing. `shard` must not park. By default a request runs where it was
+    /// submitted.
     pub fn shard(mut self, shard: impl Fn(u64) -> usize + Send + Sync + 'static) -> Self {
         self.shard = Some(Box::new(shard));
         self

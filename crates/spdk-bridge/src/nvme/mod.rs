@@ -18,13 +18,26 @@ use rmi_block::block::{Error, ErrorKind, Result};
 
 /// The addresses of the controllers that could be connected to: with `None`, those on PCIe that are
 /// bound to DPDK and not in use; or else those that a discovery service at `address` lists. Parks.
+///
+/// # Errors
+/// `InvalidInput` for a bad address, and `Offline` if nothing answers there.
 #[track_caller]
 pub fn probe(address: Option<&str>) -> Result<Vec<String>> {
     attachment::probe(address.unwrap_or("trtype:PCIe"))
 }
 
 /// An attached controller, with a queue pair for each reactor. It is detached when it and its
-/// namespaces have been dropped.
+/// namespaces have been dropped. The last drop parks until then, where it can.
+///
+/// ```no_run
+/// # use rmi_block::block::BlockDevice;
+/// # use rmi_io::IoBuf;
+/// # use rmi_spdk::nvme::Controller;
+/// let controller = Controller::connect("0000:01:00.0")?;
+/// let disk = controller.namespace(controller.identity().namespaces[0].id)?;
+/// disk.read(0, IoBuf::new(4096).bufs_mut())?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Controller(Arc<Attachment>);
 
 impl Controller {
@@ -38,7 +51,7 @@ impl Controller {
         Attachment::new(address).map(Self)
     }
 
-    /// What the controller said of itself when it was attached.
+    /// What the controller said of itself when it was attached. Never parks.
     pub fn identity(&self) -> &Identity {
         &self.0.identity
     }

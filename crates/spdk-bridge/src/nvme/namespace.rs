@@ -57,7 +57,7 @@ impl Facts {
 
 /// A namespace of a [`Controller`](super::Controller). It is a `BlockDevice`, whose flushes and
 /// forced writes are NVMe's own. It does not follow a resize, and does not reconnect. Once it has been
-/// removed or replaced, calls fail with `Offline`.
+/// removed or replaced, calls fail with `Offline`. Requests park; `info` and `bounces` do not.
 pub struct Namespace {
     attachment: Arc<Attachment>,
     index: usize,
