@@ -48,7 +48,7 @@ pub use rmi_runtime::{
 pub use {
     rmi_block::{block, nbd},
     rmi_io::{fs, net, signal},
-    rmi_rdma as rdma, rmi_sim as sim, rmi_sync as sync,
+    rmi_rdma as rdma, rmi_sim as sim,
 };
 
 #[cfg(feature = "spdk")]
@@ -60,13 +60,32 @@ pub use rmi_spdk as spdk;
 pub mod debug {
     pub use rmi_io::{ControlSocket, dump_on_sigquit};
     pub use rmi_runtime::debug::{
-        Dump, Frame, GroupStats, IoStats, ReactorStats, Stats, ThreadInfo, ThreadState, printable,
+        Dump, Frame, GroupStats, IoStats, ReactorStats, Stats, ThreadInfo, ThreadState,
     };
 }
 
 /// I/O buffers, and what sockets and files have in common.
 pub mod io {
     pub use rmi_io::{Bufs, BufsMut, IoBuf, is_cancellation};
+}
+
+/// I-structures, q-structures and locks.
+///
+/// A call that waits parks the calling thread, never its reactor. Everything but
+/// [`LocalIVar`](sync::LocalIVar) also works from a plain OS thread, and between runtimes.
+///
+/// In scheduler context a call that would have to wait panics. Constructors, the `try_` forms
+/// without a timeout, unlocking, notifying, writing an i-structure and dropping a handle never wait
+/// or switch. A call that can park may yield even when it need not wait, so that a busy thread cannot
+/// hold its reactor.
+pub mod sync {
+    pub use rmi_sync::{
+        Barrier, BarrierWaitResult, Condvar, IVar, LocalIVar, MappedMutexGuard,
+        MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, OwnedSemaphorePermit,
+        RawMutex, RawRwLock, Rcu, RcuGuard, RwLock, RwLockReadGuard, RwLockUpgradableReadGuard,
+        RwLockWriteGuard, Semaphore, SemaphorePermit, WaitGroup, WaitTimeoutResult, lock_api,
+        oneshot, queue, spsc,
+    };
 }
 
 /// The names of `std::thread`, so that `use rmi::thread;` can replace `use std::thread;`.

@@ -57,14 +57,15 @@ pub use thread::{
 pub mod raw {
     pub use crate::cancel::{is_cancelled, watched_token};
     pub use crate::clock::{deadline_after, now, random_below};
-    pub use crate::debug::{Flow, IoKind, count_io};
+    pub use crate::debug::watchdog::excuse_stalls;
+    pub use crate::debug::{Flow, IoKind, count_io, printable};
     pub use crate::error::cpu_list;
     pub use crate::park::{
         Awaiting, Enrolment, Guard, Latch, LocalEvent, Mode, Monitor, Wait, assert_may_park,
         in_scheduler_context, is_os_thread, may_park, note_locked, note_unlocking, spend, wait_any,
     };
     pub use crate::reactor::{has_other_work, reactor_key, wake_latency};
-    pub use crate::runtime::{ReactorBody, spawn_unpinned};
+    pub use crate::runtime::{ReactorBody, build_with, spawn_unpinned};
     pub use crate::scheduler::control::set_group_reactors;
     pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;

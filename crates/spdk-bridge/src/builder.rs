@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rmi_runtime::RuntimeBuilder;
+use rmi_runtime::raw::build_with;
 use rmi_runtime::scheduler::Scheduler;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -150,7 +151,7 @@ impl SpdkBuilder {
             .as_deref()
             .map_or_else(|| Ok(Config::default()), Config::read)?;
         let (mut lcores, mut allowed_cpus, mut failure) = (Vec::new(), Vec::new(), None);
-        let runtime = runtime.build_with(|cpus: &[usize], allowed: &[usize], bodies| {
+        let runtime = build_with(runtime, |cpus: &[usize], allowed: &[usize], bodies| {
             allowed_cpus = allowed.to_vec();
             let launch = || {
                 let too_many = || {

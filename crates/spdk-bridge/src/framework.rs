@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use rmi_runtime::raw::excuse_stalls;
 use rmi_sync::IVar;
 use serde_json::Value;
 
@@ -139,9 +140,9 @@ pub(crate) fn start_deferred() -> Option<Result<(), Error>> {
 pub(crate) fn start(rest: &Config) -> Result<(), Error> {
     let runtime = &crate::host::host()?.runtime;
     // SPDK fills its pools without a pause, and nothing is served yet.
-    runtime.excuse_stalls(true);
+    excuse_stalls(runtime, true);
     let outcome = start_subsystems().and_then(|()| apply(rest, &rest.calls));
-    runtime.excuse_stalls(false);
+    excuse_stalls(runtime, false);
     let _ = HAS_STARTED.write(outcome.is_ok());
     outcome
 }

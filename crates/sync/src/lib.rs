@@ -1,11 +1,5 @@
-//! I-structures, q-structures and locks for `rmi` threads. Programs use them as `rmi::sync`.
-//!
-//! A call that waits parks the calling thread, never its reactor. Everything but [`LocalIVar`]
-//! also works from a plain OS thread, and between runtimes.
-//!
-//! In scheduler context a call that would have to wait panics. The `try_` forms, unlocking,
-//! notifying, writing an i-structure and dropping a handle never wait or switch. The other calls
-//! may yield even when they need not wait, so that a busy thread cannot hold its reactor.
+//! I-structures, q-structures and locks for `rmi` threads. Programs use them as `rmi::sync`,
+//! whose page has the rules that they share.
 // loom has no constant constructors, so the locks go without their `lock_api` fronts there.
 #![cfg_attr(loom, allow(dead_code))]
 
@@ -45,7 +39,7 @@ pub use rwlock::{
 pub use semaphore::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 pub use wait_group::WaitGroup;
 
-/// What the other `rmi` crates build on. It changes with them.
+/// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
 #[doc(hidden)]
 pub mod raw {
     pub use crate::queue::operation::{Operation, Ticket};

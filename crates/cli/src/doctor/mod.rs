@@ -156,10 +156,10 @@ impl fmt::Display for Report {
             write!(
                 f,
                 "{gap}{level:8} {check:14} {}",
-                rmi::debug::printable(&finding.found)
+                rmi_runtime::raw::printable(&finding.found)
             )?;
             if let Some(fix) = &finding.fix {
-                write!(f, "\n{:24}fix: {}", "", rmi::debug::printable(fix))?;
+                write!(f, "\n{:24}fix: {}", "", rmi_runtime::raw::printable(fix))?;
             }
         }
         Ok(())

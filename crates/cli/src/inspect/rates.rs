@@ -1,7 +1,8 @@
 //! From two readings of a runtime's figures to the tables of `rmi top`.
 
 use indicatif::{BinaryBytes, HumanCount};
-use rmi::debug::{IoStats, ReactorStats, Stats, printable};
+use rmi::debug::{IoStats, ReactorStats, Stats};
+use rmi_runtime::raw::printable;
 
 pub(super) struct Table {
     pub(super) title: &'static str,

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
-use rmi::debug::{Stats, printable};
+use rmi::debug::Stats;
+use rmi_runtime::raw::printable;
 
 use super::rates::View;
 use super::{Process, ask, screen};

@@ -182,3 +182,9 @@ impl Watchdog<'_> {
         }
     }
 }
+
+/// Turns the reports of stalls off and on again, for work that is known to hold a reactor.
+pub fn excuse_stalls(runtime: &Handle, are_excused: bool) {
+    let excused = &runtime.shared().stalls_are_excused;
+    excused.store(are_excused, Relaxed);
+}

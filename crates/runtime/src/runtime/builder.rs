@@ -151,8 +151,7 @@ impl RuntimeBuilder {
         launch::simulate(settings, cores, machine)
     }
 
-    #[doc(hidden)]
-    pub fn build_with(mut self, launcher: impl launch::Launcher) -> Result<Runtime, Error> {
+    pub(super) fn build_with(mut self, launcher: impl launch::Launcher) -> Result<Runtime, Error> {
         if sim::is_simulated() {
             return Err(Error::NotSimulated { what: "SPDK" });
         }

@@ -65,14 +65,6 @@ impl Handle {
         self.0.settings.max_threads
     }
 
-    /// Turns the reports of stalls off and on again, for work that is known to hold a reactor.
-    #[doc(hidden)]
-    pub fn excuse_stalls(&self, are_excused: bool) {
-        self.0
-            .stalls_are_excused
-            .store(are_excused, std::sync::atomic::Ordering::Relaxed);
-    }
-
     /// Runs `f` on a thread, and parks until it returns. `f` may borrow from the caller.
     ///
     /// # Panics

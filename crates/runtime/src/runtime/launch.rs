@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
 use super::shared::Door;
-use super::{Handle, RuntimeBuilder, Shared, hook};
+use super::{Handle, Runtime, RuntimeBuilder, Shared, hook};
 use crate::park::{Lock, Mailbox};
 use crate::pool::seats::Spare;
 use crate::reactor::Reactor;
@@ -39,6 +39,11 @@ pub trait Launcher:
 impl<F> Launcher for F where
     F: FnOnce(&[usize], &[usize], Vec<ReactorBody>) -> Result<Vec<JoinHandle<()>>, Error>
 {
+}
+
+/// [`RuntimeBuilder::build`], on OS threads that `launcher` provides. Each must be on no reactor.
+pub fn build_with(settings: RuntimeBuilder, launcher: impl Launcher) -> Result<Runtime, Error> {
+    settings.build_with(launcher)
 }
 
 pub(super) fn on_std_threads(

@@ -15,7 +15,7 @@ pub(crate) use builder::MOST_REACTORS;
 pub use builder::RuntimeBuilder;
 pub use handle::Handle;
 pub use helpers::spawn_unpinned;
-pub use launch::ReactorBody;
+pub use launch::{ReactorBody, build_with};
 pub(crate) use life::Phase;
 pub(crate) use shared::{Door, Shared};
 
