@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -34,19 +34,17 @@ pub fn spawn_unpinned(
         }
         .into());
     }
-    let (cpus, builder) = (
-        runtime.shared().allowed_cpus.clone(),
-        thread::Builder::new(),
-    );
-    let os_thread = builder.name(name.to_owned()).spawn(move || {
-        drop(affinity::pin_to(&cpus));
+    let (unpinning, unpinned) = mpsc::channel::<()>();
+    let builder = thread::Builder::new().name(name.to_owned());
+    let os_thread = builder.spawn(move || {
+        // It must not end before `pin_other` has returned.
+        let _ = unpinned.recv();
         body();
     })?;
     // Left to itself, it would first have to win this reactor's core.
-    drop(affinity::pin_other(
-        &os_thread,
-        &runtime.shared().allowed_cpus,
-    ));
+    let cpus = &runtime.shared().allowed_cpus;
+    drop(affinity::pin_other(&os_thread, cpus));
+    drop(unpinning);
     Ok(os_thread)
 }
 
@@ -132,4 +130,23 @@ fn serve(runtime: Handle) {
         shared.finish_outside();
     }
     SERVED.set(None);
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reactor_keeps_its_pin_however_soon_its_helper_ends() {
+        let _limit = rmi_testkit::time_limit();
+        let core = affinity::allowed_cpus().unwrap()[0];
+        let runtime = crate::Runtime::builder().cores([core]).stall_limit(None);
+        runtime.build().unwrap().block_on(|| {
+            for _ in 0..500 {
+                let helper = spawn_unpinned(&Handle::current(), "brief", || ());
+                helper.unwrap().join().unwrap();
+                assert_eq!(affinity::allowed_cpus().unwrap(), [core]);
+            }
+        });
+    }
 }

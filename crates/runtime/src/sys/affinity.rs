@@ -27,7 +27,7 @@ pub fn pin_to(cpus: &[usize]) -> io::Result<()> {
     unsafe { set(libc::pthread_self(), cpus) }
 }
 
-/// Confines another OS thread to `cpus`.
+/// Confines another OS thread to `cpus`. If that has ended, glibc confines the caller instead.
 pub(crate) fn pin_other(thread: &JoinHandle<()>, cpus: &[usize]) -> io::Result<()> {
     // SAFETY: the handle keeps the thread from being joined or detached.
     unsafe { set(thread.as_pthread_t() as libc::pthread_t, cpus) }
