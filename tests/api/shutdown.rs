@@ -242,6 +242,31 @@ fn a_pollers_destructor_may_spawn_on_its_own_sleepy_reactor() {
 }
 
 #[test]
+fn no_reactor_exits_under_a_thread_that_a_late_poller_has_spawned() {
+    for reactors in [1, 2] {
+        let drops = Drops::default();
+        run(reactors, || {
+            let mut value = Some(drops.value());
+            let adds_a_poller = OnDrop(move || {
+                let mut value = value.take();
+                let spawn_once = move || {
+                    let value = value.take();
+                    rmi::spawn_local(move || (rmi::sleep(SHORT), drop(value)));
+                    Activity::Done
+                };
+                poller::every_turn("late", spawn_once).detach();
+            });
+            let poll = move || {
+                let _ = &adds_a_poller;
+                Activity::Idle
+            };
+            poller::every_turn("owner", poll).detach();
+        });
+        assert_eq!(drops.count(), 1);
+    }
+}
+
+#[test]
 fn a_request_that_a_poller_spawns_during_shutdown_keeps_every_poller() {
     let (is_polling, (requests, device)) = (Arc::new(IVar::new()), queue::unbounded());
     let served = Drops::default();

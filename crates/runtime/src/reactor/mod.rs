@@ -224,9 +224,10 @@ impl Reactor {
             Phase::Stopped => return true,
             Phase::Closing => {
                 let had_groups = self.groups.clear(self);
-                self.pollers.close() || had_groups
+                self.pollers.close() | self.pollers.set_paused(false) | had_groups
             }
-            phase => self.pollers.set_paused(phase == Phase::Pausing),
+            Phase::Pausing | Phase::Ending => self.pollers.set_paused(true),
+            Phase::Running | Phase::Draining => self.pollers.set_paused(false),
         };
         if has_changed {
             // A poller may have work now, or its destructor may have made some.

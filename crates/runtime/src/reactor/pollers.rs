@@ -84,6 +84,10 @@ impl Pollers {
 
     /// Narrows a coming sleep to what the pollers allow, or returns false if they allow none.
     pub(super) fn plan_rest(&self, reactor: &Reactor, plan: &mut Plan) -> bool {
+        // `rest` could spawn a task too.
+        if self.is_paused() {
+            return true;
+        }
         for entry in self.running.borrow_mut().iter_mut() {
             if !entry.is_active.get() {
                 return false;
@@ -119,7 +123,6 @@ impl Pollers {
         let is_first = !self.is_closed.replace(true);
         if is_first {
             self.clear();
-            self.set_paused(false);
         }
         is_first
     }

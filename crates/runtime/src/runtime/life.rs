@@ -21,7 +21,10 @@ pub(crate) enum Phase {
     /// No task was left with all pollers paused, so the reactors drop them. That may spawn a few
     /// more tasks.
     Closing,
-    /// No task and no poller is left, so the reactors exit.
+    /// Like `Pausing`, for the pollers that have been added since. Otherwise one could start a thread
+    /// on a reactor that is about to exit (invariant 5).
+    Ending,
+    /// No task is left and no poller runs, so the reactors exit.
     Stopped,
 }
 
@@ -30,11 +33,12 @@ pub(crate) enum Phase {
 pub(crate) struct Stage(u64);
 
 impl Stage {
-    const PHASES: [Phase; 5] = [
+    const PHASES: [Phase; 6] = [
         Phase::Running,
         Phase::Draining,
         Phase::Pausing,
         Phase::Closing,
+        Phase::Ending,
         Phase::Stopped,
     ];
     const RUNNING: Self = Self(0);
@@ -166,7 +170,9 @@ impl Life {
             (Phase::Draining, true) => Phase::Pausing,
             (Phase::Pausing, false) => Phase::Draining,
             (Phase::Pausing, true) if have_all_reached => Phase::Closing,
-            (Phase::Closing, true) if have_all_reached => Phase::Stopped,
+            (Phase::Closing, true) if have_all_reached => Phase::Ending,
+            (Phase::Ending, false) => Phase::Closing,
+            (Phase::Ending, true) if have_all_reached => Phase::Stopped,
             _ => return false,
         };
         self.step(stage, next)
