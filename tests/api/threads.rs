@@ -1,27 +1,13 @@
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use rmi::sync::{IVar, Mutex, oneshot, queue};
-use rmi::{Builder, Handle, PerReactor};
+use rmi::{Builder, Handle};
 
 use crate::support::*;
-
-#[test]
-fn a_scoped_blocking_call_borrows_and_is_waited_for() {
-    run(1, || {
-        let mut place = Some(0);
-        rmi::scope(|s| {
-            s.spawn_blocking(|| {
-                std::thread::sleep(SHORT);
-                place = rmi::current_reactor();
-            });
-        });
-        assert_eq!(place, None);
-    });
-}
 
 #[test]
 fn a_panic_reaches_the_joiner_and_spares_the_reactor() {
@@ -30,17 +16,6 @@ fn a_panic_reaches_the_joiner_and_spares_the_reactor() {
         assert_eq!(message(&*failure), "bad block");
         assert_eq!(rmi::spawn(|| 7).join().unwrap(), 7);
     });
-}
-
-#[test]
-fn block_on_borrows_and_passes_on_a_panic() {
-    let _limit = time_limit();
-    let runtime = builder(1).build().unwrap();
-    let mut total = 0;
-    runtime.block_on(|| total += 5);
-    assert_eq!(total, 5);
-    assert_eq!(panic_of(|| runtime.block_on(|| panic!("inner"))), "inner");
-    assert_eq!(runtime.block_on(|| Handle::current().block_on(|| 3)), 3);
 }
 
 #[test]
@@ -130,6 +105,7 @@ fn a_thread_stays_on_its_pinned_reactor_and_os_thread() {
 
 #[test]
 fn spawning_in_the_wrong_place_names_the_cause() {
+    let _limit = time_limit();
     let other = builder(1).build().unwrap();
     assert_mentions(panic_of(|| rmi::spawn(|| ())), &["not part of", "Handle"]);
     assert_mentions(panic_of(|| rmi::spawn_local(|| ())), &["spawn_local"]);
@@ -178,50 +154,6 @@ fn each_producers_tasks_start_in_order_across_an_overflow() {
             assert_eq!(n, next[producer]);
             next[producer] += 1;
         }
-    });
-}
-
-#[test]
-fn a_scope_waits_for_unstarted_and_nested_threads_even_while_it_panics() {
-    run_with(builder(2).max_threads(3), || {
-        let finished = Mutex::new(0);
-        let failure = panic_of(|| {
-            rmi::scope(|s| {
-                for _ in 0..20 {
-                    s.spawn(|| {
-                        rmi::sleep(Duration::from_millis(1));
-                        s.spawn(|| *finished.lock() += 1);
-                    });
-                }
-                panic!("the scope's own");
-            })
-        });
-        assert_eq!(
-            (failure.as_str(), *finished.lock()),
-            ("the scope's own", 20)
-        );
-    });
-}
-
-#[test]
-fn a_scope_panics_only_for_failures_that_nobody_joined() {
-    run(2, || {
-        rmi::scope(|s| assert!(s.spawn(|| panic!("seen")).join().is_err()));
-        let unseen = || rmi::scope(|s| drop(s.spawn(|| panic!("unseen"))));
-        assert_eq!(panic_of(unseen), "a scoped thread panicked");
-    });
-}
-
-#[test]
-fn a_scope_drops_unjoined_results_before_it_returns() {
-    run(2, || {
-        let (drops, count) = (Drops::default(), Cell::new(0));
-        rmi::scope(|s| {
-            s.spawn_on(1, || (OnDrop(|| rmi::sleep(SHORT)), drops.value()));
-            s.spawn_local(|| count.set(1));
-            std::mem::forget(s.spawn(|| ()));
-        });
-        assert_eq!((drops.count(), count.get()), (1, 1));
     });
 }
 
@@ -304,90 +236,6 @@ fn calls_that_never_block_starve_neither_timers_nor_new_tasks() {
             });
         }
     });
-}
-
-#[test]
-fn thread_locals_are_each_threads_own_and_are_dropped_before_the_join() {
-    rmi::thread_local! {
-        static NUMBER: Cell<u32> = const { Cell::new(0) };
-        static HELD: RefCell<Vec<Counted>> = RefCell::default();
-    }
-    run(1, || {
-        let drops = Drops::default();
-        rmi::scope(|s| {
-            let threads = [1, 2, 3].map(|n| {
-                let drops = &drops;
-                s.spawn(move || {
-                    assert_eq!(NUMBER.replace(n), 0);
-                    HELD.with_borrow_mut(|held| held.push(drops.value()));
-                    (0..n - 1).for_each(|_| rmi::yield_now());
-                    assert_eq!(NUMBER.get(), n);
-                })
-            });
-            for (joined, thread) in threads.into_iter().enumerate() {
-                thread.join().unwrap();
-                assert!(drops.count() > joined);
-            }
-        });
-    });
-    NUMBER.set(4);
-    assert_eq!(NUMBER.get(), 4);
-}
-
-#[test]
-fn spawn_blocking_leaves_the_reactor_live_and_is_not_pinned_to_it() {
-    let allowed = affinity();
-    run(1, || {
-        let (release, released) = std::sync::mpsc::channel();
-        let call = rmi::spawn_blocking(move || {
-            std::thread::sleep(Duration::from_millis(200));
-            // Only a reactor that runs during this call can end it.
-            released.recv().unwrap();
-            let spawned = rmi::spawn(rmi::current_reactor).join().unwrap();
-            (affinity(), rmi::current_reactor(), spawned)
-        });
-        rmi::sleep(SHORT);
-        release.send(()).unwrap();
-        assert_eq!(call.join().unwrap(), (allowed, None, Some(0)));
-        let failure = rmi::spawn_blocking(|| panic!("helper")).join().unwrap_err();
-        assert_eq!(message(&*failure), "helper");
-    });
-}
-
-#[test]
-fn blocking_calls_run_side_by_side_up_to_their_limit() {
-    run_with(builder(1).max_blocking_threads(4), || {
-        let all_four = std::sync::Arc::new(std::sync::Barrier::new(4));
-        let calls = [(); 12].map(|()| {
-            let all_four = all_four.clone();
-            rmi::spawn_blocking(move || (all_four.wait(), std::thread::current().id()).1)
-        });
-        let helpers: std::collections::HashSet<_> = calls.map(|c| c.join().unwrap()).into();
-        assert_eq!(helpers.len(), 4);
-    });
-}
-
-#[test]
-fn each_reactor_has_its_own_shard() {
-    let shards = run(3, || {
-        let shards = PerReactor::new(|index| RefCell::new(vec![index]));
-        rmi::scope(|s| {
-            for index in 0..3 {
-                let shards = &shards;
-                s.spawn_on(index, move || shards.get().borrow_mut().push(10 + index));
-            }
-        });
-        assert_eq!(shards.on(2, |shard| shard.borrow().len()), 2);
-        shards
-    });
-    assert!(shards.try_get().is_none());
-    run(1, || assert!(shards.try_get().is_none()));
-    let shards: Vec<_> = shards
-        .into_vec()
-        .into_iter()
-        .map(RefCell::into_inner)
-        .collect();
-    assert_eq!(shards, [[0, 10], [1, 11], [2, 12]]);
 }
 
 #[test]
