@@ -56,7 +56,7 @@ pub use {
 pub use rmi_spdk as spdk;
 
 /// Thread dumps and live figures. [`Handle::dump`] and [`Handle::stats`] take them, and the watchdog's
-/// settings are on [`RuntimeBuilder`].
+/// settings are on [`RuntimeBuilder`]. No method of a dump or of the figures parks.
 pub mod debug {
     pub use rmi_io::{ControlSocket, dump_on_sigquit};
     pub use rmi_runtime::debug::{
@@ -74,10 +74,10 @@ pub mod io {
 /// A call that waits parks the calling thread, never its reactor. Everything but
 /// [`LocalIVar`](sync::LocalIVar) also works from a plain OS thread, and between runtimes.
 ///
-/// In scheduler context a call that would have to wait panics. Constructors, the `try_` forms
-/// without a timeout, unlocking, notifying, writing an i-structure and dropping a handle never wait
-/// or switch. A call that can park may yield even when it need not wait, so that a busy thread cannot
-/// hold its reactor.
+/// In scheduler context a call that would have to wait panics. Nothing here parks unless it says so:
+/// the `try_` forms without a timeout, unlocking, notifying, writing an i-structure and dropping a
+/// handle never wait or switch. A call that can park may yield even when it need not wait, so that a
+/// busy thread cannot hold its reactor.
 pub mod sync {
     pub use rmi_sync::{
         Barrier, BarrierWaitResult, Condvar, IVar, LocalIVar, MappedMutexGuard,
@@ -98,6 +98,9 @@ pub mod thread {
         yield_now,
     };
 }
+
+#[cfg(doctest)]
+mod rejected;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
