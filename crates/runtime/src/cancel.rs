@@ -14,7 +14,8 @@ use crate::{Error, Handle, clock, context};
 /// Nothing is interrupted. Calls that mirror `std`, `parking_lot` and `crossbeam-channel` ignore
 /// cancellation, since they cannot report it; `select!` can wait for a token beside them.
 ///
-/// Every thread has a [`current`](Self::current) token, which a shutdown cancels.
+/// Every thread has a [`current`](Self::current) token, which a shutdown cancels. No method parks
+/// unless it says so.
 ///
 /// ```
 /// # use rmi_runtime as rmi;
@@ -175,7 +176,7 @@ impl CancelToken {
         self.wait_until(clock::deadline_after(timeout))
     }
 
-    /// Like [`wait_timeout`](Self::wait_timeout), until `deadline`.
+    /// Parks like [`wait_timeout`](Self::wait_timeout), until `deadline`.
     #[track_caller]
     pub fn wait_deadline(&self, deadline: Instant) -> bool {
         self.wait_until(Some(deadline))

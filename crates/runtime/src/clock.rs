@@ -13,6 +13,7 @@ std::thread_local! {
 }
 
 /// The time that `rmi`'s deadlines go by. It is `Instant::now()`, except in a simulation.
+/// Never parks.
 #[inline]
 pub fn now() -> Instant {
     VIRTUAL.get().unwrap_or_else(Instant::now)

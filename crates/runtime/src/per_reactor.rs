@@ -10,7 +10,8 @@ use crate::{Handle, context, thread};
 /// One `T` for each reactor, which that reactor's threads and pollers use without a lock.
 ///
 /// `T` need not be `Sync`, so `Cell` and `RefCell` will do. The threads of one reactor do
-/// interleave, though: do not keep a `RefCell` borrowed across a call that may park.
+/// interleave, though: do not keep a `RefCell` borrowed across a call that may park. No method
+/// parks but [`on`](Self::on).
 ///
 /// ```
 /// # use rmi_runtime as rmi;

@@ -16,7 +16,7 @@ use rmi_runtime::raw::sim::without_preemption;
 const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A [`Machine`](crate::Machine)'s disk: a `FaultyDevice` in memory, whose requests take a while and
-/// so overtake each other. Clones are the same disk.
+/// so overtake each other. Clones are the same disk. Its requests park, and no other method does.
 #[derive(Clone)]
 pub struct Disk(Arc<Parts>);
 

@@ -34,7 +34,7 @@ pub use machine::Machine;
 pub use rmi_runtime::raw::sim::is_simulated;
 pub use simulation::{Failure, Simulation};
 
-/// [`Simulation::check`], with the default settings.
+/// [`Simulation::check`], with the default settings. Blocks the calling OS thread.
 #[track_caller]
 pub fn check(main: impl Fn() + Send + Sync + 'static) {
     Simulation::new().check(main);

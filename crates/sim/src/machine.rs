@@ -17,6 +17,17 @@ use crate::{Disk, assert_simulated};
 ///
 /// `rmi::rdma` reaches it by its name or its address, as in `"left:7000"`. No method parks, and each
 /// panics outside the simulation that the machine was made in.
+///
+/// ```
+/// # use rmi_sim as sim;
+/// # use rmi_runtime as rmi;
+/// sim::check(|| {
+///     let machine = sim::Machine::new("left");
+///     let server = machine.start(1, || rmi::CancelToken::current().wait());
+///     machine.crash();
+///     assert!(!server.is_finished());
+/// });
+/// ```
 #[derive(Clone)]
 pub struct Machine {
     number: usize,

@@ -9,7 +9,7 @@ use rmi_rdma::raw::Network;
 use rmi_runtime::raw::sim::{Limits, drive};
 use rmi_runtime::{Runtime, RuntimeBuilder};
 
-/// The settings of a simulation.
+/// The settings of a simulation. No method parks. Those that run it block the calling OS thread.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Simulation {

@@ -7,6 +7,14 @@ use rmi_runtime::const_fn;
 use rmi_runtime::raw::{Monitor, Wait, assert_may_park, deadline_after, now, spend};
 
 /// Lets a fixed number of threads wait for each other, round after round, as `std::sync::Barrier`.
+///
+/// ```
+/// let barrier = rmi_sync::Barrier::new(2);
+/// std::thread::scope(|s| {
+///     let other = s.spawn(|| barrier.wait().is_leader());
+///     assert_ne!(barrier.wait().is_leader(), other.join().unwrap());
+/// });
+/// ```
 pub struct Barrier {
     parties: usize,
     round: Monitor<Round>,
@@ -42,8 +50,8 @@ impl Barrier {
         self.wait_until(None).expect("the wait has no deadline")
     }
 
-    /// Like [`wait`](Self::wait), for at most `timeout`. A caller that times out no longer counts
-    /// as having arrived.
+    /// Parks like [`wait`](Self::wait), for at most `timeout`. A caller that times out no longer
+    /// counts as having arrived.
     #[track_caller]
     pub fn wait_timeout(&self, timeout: Duration) -> Option<BarrierWaitResult> {
         self.wait_until(deadline_after(timeout))

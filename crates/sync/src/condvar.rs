@@ -57,7 +57,7 @@ impl Condvar {
         self.park(guard, None);
     }
 
-    /// Like [`wait`](Self::wait), for at most `timeout`.
+    /// Parks like [`wait`](Self::wait), for at most `timeout`.
     #[track_caller]
     pub fn wait_for<T: ?Sized>(
         &self,
@@ -67,7 +67,7 @@ impl Condvar {
         self.park(guard, deadline_after(timeout))
     }
 
-    /// Like [`wait`](Self::wait), until `deadline`.
+    /// Parks like [`wait`](Self::wait), until `deadline`.
     #[track_caller]
     pub fn wait_until<T: ?Sized>(
         &self,
@@ -77,7 +77,7 @@ impl Condvar {
         self.park(guard, Some(deadline))
     }
 
-    /// Calls [`wait`](Self::wait) for as long as `condition` holds.
+    /// Parks in [`wait`](Self::wait) for as long as `condition` holds.
     #[track_caller]
     pub fn wait_while<T: ?Sized, F: FnMut(&mut T) -> bool>(
         &self,
@@ -87,7 +87,7 @@ impl Condvar {
         self.park_while(guard, condition, None);
     }
 
-    /// Like [`wait_while`](Self::wait_while), for at most `timeout`.
+    /// Parks like [`wait_while`](Self::wait_while), for at most `timeout`.
     #[track_caller]
     pub fn wait_while_for<T: ?Sized, F: FnMut(&mut T) -> bool>(
         &self,
@@ -98,7 +98,7 @@ impl Condvar {
         self.park_while(guard, condition, deadline_after(timeout))
     }
 
-    /// Like [`wait_while`](Self::wait_while), until `deadline`.
+    /// Parks like [`wait_while`](Self::wait_while), until `deadline`.
     #[track_caller]
     pub fn wait_while_until<T: ?Sized, F: FnMut(&mut T) -> bool>(
         &self,

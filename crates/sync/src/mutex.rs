@@ -32,6 +32,7 @@ const SPINS: u32 = if cfg!(loom) { 0 } else { 4 };
 ///
 /// `lock` parks the thread, not its reactor, so a thread may sleep or wait while it holds one.
 /// With std's mutex, a second thread on that reactor would block the reactor for good.
+/// `try_lock_for` and `try_lock_until` park too, as do a guard's `bump` and `unlocked`, which lock again.
 ///
 /// ```
 /// let total = rmi_sync::Mutex::new(0);

@@ -1,4 +1,4 @@
-//! The i-structure in two halves, made by [`oneshot()`].
+//! The i-structure in two halves, made by [`oneshot()`]. Nothing here parks unless it says so.
 
 use std::fmt;
 use std::sync::Arc;

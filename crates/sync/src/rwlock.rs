@@ -35,6 +35,8 @@ impl Rules for Holders {
 /// It serves waiters in order, so neither readers nor writers starve. A thread that reads twice
 /// can therefore deadlock with a writer that arrives in between. It has no poisoning.
 ///
+/// Whatever takes or upgrades the lock may park, except for the `try_` forms without a timeout.
+///
 /// ```
 /// let map = rmi_sync::RwLock::new(vec![1]);
 /// map.write().push(2);

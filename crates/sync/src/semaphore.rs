@@ -101,7 +101,7 @@ impl Semaphore {
         self.acquire_until(permits, deadline_after(timeout))
     }
 
-    /// Like [`acquire`](Self::acquire), for a permit that can move to a new thread.
+    /// Parks like [`acquire`](Self::acquire), for a permit that can move to a new thread.
     #[track_caller]
     pub fn acquire_owned(self: &Arc<Self>) -> OwnedSemaphorePermit {
         self.acquire().into_owned(self)

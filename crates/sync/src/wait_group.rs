@@ -39,7 +39,7 @@ impl WaitGroup {
         self.wait_until(None);
     }
 
-    /// Like [`wait`](Self::wait), for at most `timeout`.
+    /// Parks like [`wait`](Self::wait), for at most `timeout`.
     ///
     /// # Errors
     /// Hands the membership back if other members remain.

@@ -52,7 +52,7 @@ pub struct PollGroup<P> {
     is_detached: bool,
 }
 
-/// The pollers and settings of a [`PollGroup`].
+/// The pollers and settings of a [`PollGroup`]. No method parks.
 #[must_use]
 pub struct PollGroupBuilder<P> {
     name: String,

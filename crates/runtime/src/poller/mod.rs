@@ -117,7 +117,7 @@ fn register(name: String, poller: Box<dyn Poller>, schedule: Schedule) -> Poller
     PollerHandle(Some(is_active))
 }
 
-/// A registered poller. After this is dropped, the poller is not called again.
+/// A registered poller. After this is dropped, the poller is not called again. No method parks.
 #[derive(Debug)]
 #[must_use = "dropping the handle removes the poller; call `detach` to keep it"]
 pub struct PollerHandle(Option<Rc<Cell<bool>>>);

@@ -22,7 +22,7 @@ pub enum Priority {
 /// A kind of work with its own priority, cap and reserved stacks. Clones are the same class.
 ///
 /// Give each server, and each layer that calls another, a class. Then requests cannot take the
-/// stacks that their answers need.
+/// stacks that their answers need. No method parks.
 ///
 /// ```
 /// # use rmi_runtime as rmi;
@@ -116,7 +116,7 @@ impl fmt::Debug for Class {
     }
 }
 
-/// The settings of a [`Class`].
+/// The settings of a [`Class`]. No method parks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ClassBuilder {

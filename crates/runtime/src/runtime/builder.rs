@@ -23,7 +23,7 @@ pub(crate) const MOST_REACTORS: usize = 1024;
 
 pub(crate) type Reporter = dyn Fn(&Error) + Send + Sync;
 
-/// The settings of a [`Runtime`].
+/// The settings of a [`Runtime`]. No method parks, but [`build`](Self::build) blocks.
 #[derive(Clone)]
 #[must_use]
 pub struct RuntimeBuilder {

@@ -11,6 +11,17 @@ use crate::{Error, TrySpawnError, context};
 ///
 /// It does not keep the runtime running. Once a shutdown has begun, a task from outside is
 /// dropped unrun, and joining it gives an `Err` whose payload is [`Error::ShutDown`].
+///
+/// No method parks unless it says so.
+///
+/// ```
+/// # use rmi_runtime as rmi;
+/// let runtime = rmi::Runtime::new()?;
+/// let handle = runtime.handle().clone();
+/// let os_thread = std::thread::spawn(move || handle.spawn_on(0, rmi::current_reactor).join());
+/// assert_eq!(os_thread.join().unwrap().unwrap(), Some(0));
+/// # Ok::<(), rmi::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Handle(Arc<Shared>);
 

@@ -26,8 +26,8 @@ const DROP_DEADLINE: Duration = Duration::from_secs(5);
 
 /// A set of reactors and their thread pool. A process may have several.
 ///
-/// Dropping a runtime that has not been shut down does so with a deadline of five seconds, and
-/// [reports](RuntimeBuilder::on_report) what is left.
+/// Dropping a runtime that has not been shut down does so with a deadline of five seconds, which
+/// parks, and [reports](RuntimeBuilder::on_report) what is left. No method parks unless it says so.
 ///
 /// ```
 /// # use rmi_runtime as rmi;
@@ -46,7 +46,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Starts a runtime with the default settings.
+    /// Starts a runtime with the default settings. Blocks the calling OS thread until it runs.
     ///
     /// # Errors
     /// As for [`RuntimeBuilder::build`].
@@ -64,7 +64,7 @@ impl Runtime {
         &self.handle
     }
 
-    /// See [`Handle::block_on`].
+    /// See [`Handle::block_on`]. Parks.
     #[track_caller]
     pub fn block_on<F, T>(&self, f: F) -> T
     where
@@ -94,7 +94,7 @@ impl Runtime {
         self.handle.spawn_on(reactor, f)
     }
 
-    /// See [`Handle::scope`].
+    /// See [`Handle::scope`]. Parks.
     #[track_caller]
     pub fn scope<'env, F, T>(&self, f: F) -> T
     where
@@ -103,7 +103,7 @@ impl Runtime {
         self.handle.scope(f)
     }
 
-    /// See [`Handle::shutdown`].
+    /// See [`Handle::shutdown`]. Parks.
     ///
     /// # Errors
     /// [`Error::ShutdownTimedOut`], which names what is left.

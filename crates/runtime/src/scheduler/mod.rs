@@ -4,6 +4,8 @@
 //! [`Scheduler`] for [`Decisions`], and has the reactors and the [`Governor`] carry them out. No
 //! reactor stops for that. A runtime begins with [`Static`], and with no governor.
 //!
+//! Nothing in this module parks. The methods of [`Handle`](crate::Handle) that do say so.
+//!
 //! ```
 //! # use rmi_runtime as rmi;
 //! use rmi::scheduler::Dynamic;

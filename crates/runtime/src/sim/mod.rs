@@ -15,7 +15,7 @@ pub(crate) use world::{World, with_world};
 use crate::sched::Running;
 use crate::{Error, Handle, RuntimeBuilder, clock};
 
-/// Whether the caller is in a simulation.
+/// Whether the caller is in a simulation. Never parks.
 #[inline]
 pub fn is_simulated() -> bool {
     clock::is_virtual()

@@ -14,7 +14,7 @@ use crate::sched::Running;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ThreadId(u64);
 
-/// A thread's name and id.
+/// A thread's name and id. No method parks.
 #[derive(Clone)]
 pub struct Thread(Arc<Identity>);
 
@@ -78,7 +78,7 @@ pub fn park() {
     current().wait(&Wait::new(&"park"));
 }
 
-/// Like [`park`], for at most `timeout`.
+/// Parks like [`park`], for at most `timeout`.
 #[track_caller]
 pub fn park_timeout(timeout: Duration) {
     current().wait(&Wait::new(&"park").until(clock::deadline_after(timeout)));

@@ -22,10 +22,11 @@ pub trait Latched {
 
 /// The right to join a thread, as in `std::thread::JoinHandle`. Dropping it detaches the thread.
 ///
-/// It works from threads and OS threads alike, and is also a `Future`, for any executor.
+/// It works from threads and OS threads alike, and is also a `Future`, for any executor. No method
+/// parks unless it says so.
 pub struct JoinHandle<T>(pub(super) Join<T>);
 
-/// The right to join a thread of a [`Scope`](crate::Scope).
+/// The right to join a thread of a [`Scope`](crate::Scope). No method parks unless it says so.
 pub struct ScopedJoinHandle<'scope, T>(pub(super) Join<T>, pub(super) &'scope ScopeState);
 
 impl<T> JoinHandle<T> {
@@ -65,7 +66,7 @@ macro_rules! handle_methods {
                 self.wait(&Wait::new(&"join"))
             }
 
-            /// Like [`join`](Self::join), for at most `timeout`.
+            /// Parks like [`join`](Self::join), for at most `timeout`.
             ///
             /// # Errors
             /// Hands the handle back if the thread is still running.

@@ -94,7 +94,7 @@ impl Locals {
 
 /// A key made by [`thread_local!`](crate::thread_local), as in `std::thread::LocalKey`.
 ///
-/// Off any thread, the value belongs to the OS thread.
+/// Off any thread, the value belongs to the OS thread. No method parks.
 pub struct LocalKey<T: 'static> {
     init: fn() -> T,
 }

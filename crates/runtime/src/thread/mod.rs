@@ -110,6 +110,15 @@ where
 ///
 /// `f` has the caller's [`CancelToken`](crate::CancelToken), and may spawn tasks.
 ///
+/// ```
+/// # use rmi_runtime as rmi;
+/// rmi::Runtime::new()?.block_on(|| {
+///     let lookup = rmi::spawn_blocking(|| std::fs::canonicalize("/"));
+///     assert!(lookup.join().unwrap().is_ok());
+/// });
+/// # Ok::<(), rmi::Error>(())
+/// ```
+///
 /// # Panics
 /// If the caller is on no runtime.
 #[track_caller]
@@ -121,8 +130,8 @@ where
     Handle::current().spawn_blocking(f)
 }
 
-/// Lets the reactor take a turn: timers, pollers, waiting tasks and the other ready threads. On
-/// an OS thread it is `std::thread::yield_now`.
+/// Parks while the reactor takes a turn: timers, pollers, waiting tasks and the other ready threads.
+/// On an OS thread it is `std::thread::yield_now`.
 ///
 /// # Panics
 /// In scheduler context.
@@ -153,7 +162,7 @@ pub fn sleep(time: Duration) {
     sleep_until(clock::now() + time.min(CENTURY));
 }
 
-/// Like [`sleep`], until `deadline`.
+/// Parks like [`sleep`], until `deadline`.
 ///
 /// # Panics
 /// In scheduler context.
@@ -168,13 +177,14 @@ pub fn sleep_until(deadline: Instant) {
 }
 
 /// The index of the caller's reactor, or `None` on an OS thread. It never changes for a thread.
+/// Never parks.
 #[inline]
 pub fn current_reactor() -> Option<usize> {
     context::with_reactor(|reactor| Some(reactor?.index))
 }
 
 /// The number of reactors of the caller's runtime. Off any runtime it is std's answer, which on a
-/// reactor would be 1, because of its pin.
+/// reactor would be 1, because of its pin. Never parks.
 ///
 /// # Errors
 /// Where std's fails.

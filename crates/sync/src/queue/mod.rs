@@ -1,4 +1,5 @@
 //! Blocking multi-producer, multi-consumer queues, with `crossbeam-channel`'s API and errors.
+//! Nothing here parks unless it says so.
 //!
 //! ```
 //! use rmi_sync::queue::{self, select};

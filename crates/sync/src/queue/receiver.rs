@@ -48,7 +48,7 @@ impl<T> Receiver<T> {
         }
     }
 
-    /// Like [`recv`](Self::recv), for at most `timeout`.
+    /// Parks like [`recv`](Self::recv), for at most `timeout`.
     ///
     /// # Errors
     /// If the time is up, or the queue is empty and disconnected.
@@ -57,7 +57,7 @@ impl<T> Receiver<T> {
         self.recv_until(deadline_after(timeout))
     }
 
-    /// Like [`recv`](Self::recv), until `deadline`.
+    /// Parks like [`recv`](Self::recv), until `deadline`.
     ///
     /// # Errors
     /// As for [`recv_timeout`](Self::recv_timeout).

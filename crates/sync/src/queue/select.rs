@@ -114,7 +114,7 @@ impl<'a> Select<'a> {
         Ok(self.select())
     }
 
-    /// Like [`select`](Self::select), for at most `timeout`.
+    /// Parks like [`select`](Self::select), for at most `timeout`.
     ///
     /// # Errors
     /// If the time is up.
@@ -127,7 +127,7 @@ impl<'a> Select<'a> {
         self.select_until(&wait).ok_or(SelectTimeoutError)
     }
 
-    /// Like [`select`](Self::select), until `deadline`.
+    /// Parks like [`select`](Self::select), until `deadline`.
     ///
     /// # Errors
     /// If the time is up.
@@ -166,7 +166,7 @@ impl<'a> Select<'a> {
         self.ready_until(None).expect("the wait has no deadline")
     }
 
-    /// Like [`ready`](Self::ready), for at most `timeout`.
+    /// Parks like [`ready`](Self::ready), for at most `timeout`.
     ///
     /// # Errors
     /// If the time is up.
@@ -175,7 +175,7 @@ impl<'a> Select<'a> {
         self.ready_until(deadline_after(timeout))
     }
 
-    /// Like [`ready`](Self::ready), until `deadline`.
+    /// Parks like [`ready`](Self::ready), until `deadline`.
     ///
     /// # Errors
     /// If the time is up.

@@ -48,7 +48,7 @@ impl<T> Sender<T> {
         on_queue!(self, queue => queue.try_send(message))
     }
 
-    /// Like [`send`](Self::send), for at most `timeout`.
+    /// Parks like [`send`](Self::send), for at most `timeout`.
     ///
     /// # Errors
     /// Hands the message back if the time is up or the queue is disconnected.
@@ -57,7 +57,7 @@ impl<T> Sender<T> {
         self.send_until(message, deadline_after(timeout))
     }
 
-    /// Like [`send`](Self::send), until `deadline`.
+    /// Parks like [`send`](Self::send), until `deadline`.
     ///
     /// # Errors
     /// As for [`send_timeout`](Self::send_timeout).

@@ -129,7 +129,8 @@ impl<T> Rcu<T> {
         self.synchronize_until(None);
     }
 
-    /// Like [`synchronize`](Self::synchronize), for at most `timeout`. Returns true if it finished.
+    /// Parks like [`synchronize`](Self::synchronize), for at most `timeout`. Returns true if it
+    /// finished.
     #[track_caller]
     pub fn synchronize_timeout(&self, timeout: Duration) -> bool {
         self.synchronize_until(deadline_after(timeout))

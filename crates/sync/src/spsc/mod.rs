@@ -1,7 +1,7 @@
 //! The fastest queue: bounded, with one sender and one receiver.
 //!
 //! It has the methods and the errors of [`queue`], on `&mut self`. Its ends can move between
-//! threads, but cannot be cloned or selected on.
+//! threads, but cannot be cloned or selected on. Nothing here parks unless it says so.
 //!
 //! ```
 //! let (mut sender, receiver) = rmi_sync::spsc::bounded(64);
@@ -82,7 +82,7 @@ impl<T> Sender<T> {
         Ok(())
     }
 
-    /// Like [`send`](Self::send), for at most `timeout`.
+    /// Parks like [`send`](Self::send), for at most `timeout`.
     ///
     /// # Errors
     /// Hands the message back if the time is up or the queue is disconnected.
@@ -95,7 +95,7 @@ impl<T> Sender<T> {
         self.send_until(message, deadline_after(timeout))
     }
 
-    /// Like [`send`](Self::send), until `deadline`.
+    /// Parks like [`send`](Self::send), until `deadline`.
     ///
     /// # Errors
     /// As for [`send_timeout`](Self::send_timeout).
@@ -175,7 +175,7 @@ impl<T> Receiver<T> {
         }
     }
 
-    /// Like [`recv`](Self::recv), for at most `timeout`.
+    /// Parks like [`recv`](Self::recv), for at most `timeout`.
     ///
     /// # Errors
     /// If the time is up, or the queue is empty and disconnected.
@@ -184,7 +184,7 @@ impl<T> Receiver<T> {
         self.recv_until(deadline_after(timeout))
     }
 
-    /// Like [`recv`](Self::recv), until `deadline`.
+    /// Parks like [`recv`](Self::recv), until `deadline`.
     ///
     /// # Errors
     /// As for [`recv_timeout`](Self::recv_timeout).
