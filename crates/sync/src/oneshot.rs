@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, spend};
 
 use crate::queue::operation::{Operation, Selectable, Ticket};
-use crate::queue::{RecvError, RecvTimeoutError, TryRecvError};
+pub use crate::queue::{RecvError, RecvTimeoutError, TryRecvError};
 
 /// Makes a write-once cell in two halves. The reader takes the value, or gets an error if the
 /// writer is dropped without writing.

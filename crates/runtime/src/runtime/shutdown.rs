@@ -26,7 +26,7 @@ impl Handle {
     ///
     /// # Errors
     /// [`Error::ShutdownTimedOut`] names the threads that are left. They are never unwound or
-    /// freed by force (invariant 5): their reactors stay behind, and exit if they ever finish.
+    /// freed by force: their reactors stay behind, and exit if they ever finish.
     #[track_caller]
     pub fn shutdown(&self, timeout: Duration) -> Result<(), Error> {
         let wait = Wait::new(&"shutdown").until(clock::deadline_after(timeout.max(LEAST_TIMEOUT)));

@@ -67,7 +67,8 @@ pub trait Operation {
 /// | [`JoinHandle`], [`ScopedJoinHandle`] | the thread has finished | `()`; then call `join` |
 /// | [`CancelToken`] | it is cancelled | `()` |
 ///
-/// References and smart pointers to these are selectable too. Only `rmi` implements this trait.
+/// `rmi::rdma`'s `Call` and `Inbox` are selectable too, as are references and smart pointers to any
+/// of these. Only `rmi` implements this trait.
 pub trait Selectable: Operation {
     /// What receiving gives.
     type Output<'a>
