@@ -48,7 +48,7 @@ pub use rmi_runtime::{
 pub use {
     rmi_block::{block, nbd},
     rmi_io::{fs, net, signal},
-    rmi_rdma as rdma, rmi_sim as sim,
+    rmi_sim as sim,
 };
 
 #[cfg(feature = "spdk")]
@@ -67,6 +67,41 @@ pub mod debug {
 /// I/O buffers, and what sockets and files have in common.
 pub mod io {
     pub use rmi_io::{Bufs, BufsMut, IoBuf, is_cancellation};
+}
+
+/// Blocking messages, calls, reads and writes between nodes, over RDMA verbs or TCP.
+///
+/// A [`Node`](rdma::Node) listens, connects, and exposes memory. A [`Peer`](rdma::Peer) is another
+/// node, with the calls [`send`](rdma::Peer::send), [`recv`](rdma::Peer::recv),
+/// [`call`](rdma::Peer::call), [`read`](rdma::Peer::read) and [`write`](rdma::Peer::write). Each
+/// reactor has its own *links* to each peer, which on the verbs transport are queue pairs.
+/// `docs/rdma.md` is the manual.
+///
+/// ```
+/// use rmi::io::IoBuf;
+/// use rmi::rdma::{Node, RemoteBuf};
+///
+/// const SUM: u16 = 1;
+/// let runtime = rmi::Runtime::new()?;
+/// let server = Node::builder().listen("127.0.0.1:0").build(runtime.handle())?;
+/// server.serve(SUM, |request| {
+///     let remote = RemoteBuf::from_bytes(&request)?;
+///     let mut bytes = IoBuf::new(remote.len());
+///     request.peer().read(&remote, 0, &mut bytes)?;
+///     Ok(vec![bytes.iter().sum()])
+/// })?;
+///
+/// let client = Node::builder().build(runtime.handle())?;
+/// let peer = client.connect(server.local_addrs()[0])?;
+/// let sum = client.with_readable(&[1, 2, 3], |remote| peer.call(SUM, &remote.to_bytes()))??;
+/// assert_eq!(*sum, [6]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub mod rdma {
+    pub use rmi_rdma::{
+        Access, Call, Error, ErrorKind, Event, ExposeError, Exposure, Inbox, LinkInfo, Message,
+        Node, NodeBuilder, Options, Outcome, Peer, Port, RemoteBuf, Reply, Result, Transport,
+    };
 }
 
 /// I-structures, q-structures and locks.

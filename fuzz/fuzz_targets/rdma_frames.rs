@@ -1,4 +1,4 @@
 //! The parsers of `rmi::rdma`'s frames.
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rmi::rdma::raw::check_frames(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rmi_rdma::raw::check_frames(bytes));

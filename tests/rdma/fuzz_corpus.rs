@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rmi::rdma::raw::{check_frames, check_handshake};
+use rmi_rdma::raw::{check_frames, check_handshake};
 
 #[test]
 fn every_case_is_parsed_or_refused_wherever_it_is_cut_off() {

@@ -1,30 +1,4 @@
-//! Blocking messages, calls, reads and writes between nodes, over RDMA verbs or TCP.
-//!
-//! A [`Node`] listens, connects, and exposes memory. A [`Peer`] is another node, with the calls
-//! [`send`](Peer::send), [`recv`](Peer::recv), [`call`](Peer::call), [`read`](Peer::read) and
-//! [`write`](Peer::write). Each reactor has its own *links* to each peer, which on the verbs
-//! transport are queue pairs. `docs/rdma.md` is the manual.
-//!
-//! ```
-//! # use rmi_rdma as rdma; use rmi_runtime as rmi; use rmi_io::IoBuf;
-//! use rdma::{Access, Node, RemoteBuf};
-//!
-//! const SUM: u16 = 1;
-//! let runtime = rmi::Runtime::new()?;
-//! let server = Node::builder().listen("127.0.0.1:0").build(runtime.handle())?;
-//! server.serve(SUM, |request| {
-//!     let remote = RemoteBuf::from_bytes(&request)?;
-//!     let mut bytes = IoBuf::new(remote.len());
-//!     request.peer().read(&remote, 0, &mut bytes)?;
-//!     Ok(vec![bytes.iter().sum()])
-//! })?;
-//!
-//! let client = Node::builder().build(runtime.handle())?;
-//! let peer = client.connect(server.local_addrs()[0])?;
-//! let sum = client.with_readable(&[1, 2, 3], |remote| peer.call(SUM, &remote.to_bytes()))??;
-//! assert_eq!(*sum, [6]);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
+//! Blocking messages, calls, reads and writes between nodes. `rmi::rdma` has the overview.
 
 // The layers, from the bottom:
 //

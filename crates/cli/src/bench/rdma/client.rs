@@ -7,8 +7,8 @@ use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use rmi::Handle;
 use rmi::io::IoBuf;
-use rmi::rdma::raw::SharedLink;
 use rmi::rdma::{Access, Node, Peer, RemoteBuf, Result, Transport};
+use rmi_rdma::raw::SharedLink;
 use serde::Serialize;
 
 use super::Options;

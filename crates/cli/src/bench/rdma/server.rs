@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use rmi::io::IoBuf;
-use rmi::rdma::raw::SharedLink;
 use rmi::rdma::{Access, Exposure, Node, Peer, Result};
 use rmi::sync::Mutex;
 use rmi::{Builder, CancelToken, Handle};
+use rmi_rdma::raw::SharedLink;
 
 /// Its request is a number of echoing threads, and whether they use the shared link that has just
 /// been made. It ends the run before it, and its reply is the exposed memory.
