@@ -32,9 +32,12 @@ unsafe extern "C" {
 /// Whether some thread may still use DPDK's memory.
 pub(crate) static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
+/// `IoBuf`s then come from DPDK's memory, and any OS thread may hold one to the end.
+static HAS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
+
 /// SPDK's destructor unmaps DPDK's memory, so it is skipped while that is in use (invariant 5).
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-    if IS_IN_USE.load(SeqCst) {
+    if IS_IN_USE.load(SeqCst) || HAS_HUGE_PAGES.load(SeqCst) {
         // SAFETY: null flushes every stream.
         unsafe {
             libc::fflush(ptr::null_mut());
@@ -159,6 +162,7 @@ fn set_up(settings: &Settings, lcores: &[u32], cpus: &[usize]) -> Result<(), Err
         return Err(Error::start("set DPDK up", format!("{cause}; {fix}")));
     }
     IS_IN_USE.store(true, SeqCst);
+    HAS_HUGE_PAGES.store(has_huge_pages, SeqCst);
     // SAFETY: the handler takes no argument of ours.
     unsafe { on_exit(at_exit, ptr::null_mut()) };
     dma::install(has_huge_pages)

@@ -181,6 +181,8 @@ pub(crate) fn stop() -> Result<(), Error> {
         rmi_runtime::sleep(Duration::from_millis(1));
     }
     if HAS_BEGUN.load(SeqCst) {
+        // SPDK frees its pools without a pause. The shutdown's own deadline reports a hang.
+        excuse_stalls(&crate::host::host()?.runtime, true);
         // SAFETY: this is the app thread, and the callback takes the argument.
         call::<()>(|done| unsafe {
             sys::spdk_subsystem_fini(Some(dispatch::finish), done.into_raw())

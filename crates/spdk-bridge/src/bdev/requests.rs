@@ -152,7 +152,7 @@ impl Bdev {
         self.descriptor
             .needs
             .lend(from, self.block_size(), |segments| {
-                // SAFETY: as for a read. A bdev changes data only to fill in metadata between blocks.
+                // SAFETY: as for a read. SPDK is trusted to leave the data alone (invariant 10).
                 self.request(&"Bdev::write", |raw, channel, argument| unsafe {
                     let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
                     sys::spdk_bdev_writev_blocks(
