@@ -46,6 +46,7 @@ pub fn deadline_after(timeout: Duration) -> Option<Instant> {
 }
 
 /// A number in `0..bound`, good enough to break ties fairly.
+#[inline]
 pub fn random_below(bound: usize) -> usize {
     if cfg!(loom) {
         return 0;

@@ -8,6 +8,10 @@ use rmi::net::{TcpListener, TcpStream};
 use rmi::sync::{Barrier, queue};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+fn runtime() -> Runtime {
+    Runtime::builder().max_threads(1 << 17).build().unwrap()
+}
+
 /// Runs `work` on `count` threads, and returns the nanoseconds for each of their `operations` in
 /// all. Starting and ending the threads is not timed.
 fn time_each(count: usize, operations: usize, work: impl Fn(usize) + Sync) -> f64 {
@@ -34,8 +38,8 @@ fn time_each(count: usize, operations: usize, work: impl Fn(usize) + Sync) -> f6
 pub fn threads(count: usize) -> f64 {
     let ring: Vec<_> = (0..count).map(|_| queue::bounded(1)).collect();
     ring[0].0.send(()).unwrap();
-    Runtime::new().unwrap().block_on(|| {
-        time_each(count, 5_000_000, |thread| {
+    runtime().block_on(|| {
+        time_each(count, 2_000_000, |thread| {
             ring[thread].1.recv().unwrap();
             ring[(thread + 1) % count].0.send(()).unwrap();
         })
@@ -45,8 +49,8 @@ pub fn threads(count: usize) -> f64 {
 /// Each thread sleeps for random times, which are so short that some timer is always due.
 pub fn timers(count: usize) -> f64 {
     let longest = 20 * count as u64;
-    Runtime::new().unwrap().block_on(|| {
-        time_each(count, 2_000_000, |_| {
+    runtime().block_on(|| {
+        time_each(count, 1_000_000, |_| {
             rmi::sleep(Duration::from_nanos(fastrand::u64(1000..longest.max(1001))));
         })
     })
@@ -57,7 +61,7 @@ pub fn connections(count: usize) -> f64 {
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
     setrlimit(Resource::Nofile, files).unwrap();
-    Runtime::new().unwrap().block_on(|| {
+    runtime().block_on(|| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let connect = |_| {
             let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -71,7 +75,7 @@ pub fn connections(count: usize) -> f64 {
             client
         };
         let clients: Vec<_> = (0..count).map(connect).collect();
-        time_each(count, 50_000, |thread| {
+        time_each(count, 20_000, |thread| {
             let (mut client, mut bytes) = (&clients[thread], [7; 64]);
             client.write_all(&bytes).unwrap();
             client.read_exact(&mut bytes).unwrap();

@@ -57,6 +57,12 @@ impl Entry {
 }
 
 impl Parker {
+    /// Starts to load what [`warm_up`](Self::warm_up) reads.
+    #[inline(always)]
+    pub(super) fn warm_up_entry(&self) {
+        prefetch(std::ptr::from_ref(self).addr());
+    }
+
     /// Starts to load what resuming the thread will touch. Among thousands of threads, waiting
     /// for each of these in turn costs many times the switch itself.
     #[inline(always)]

@@ -20,6 +20,11 @@ impl List {
     }
 
     #[inline(always)]
+    pub(super) fn first(&self) -> Option<&'static Parker> {
+        self.first.get()
+    }
+
+    #[inline(always)]
     pub(super) fn starts_with(&self, parker: &Parker) -> bool {
         self.first.get().is_some_and(|first| ptr::eq(first, parker))
     }

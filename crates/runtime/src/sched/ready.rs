@@ -111,7 +111,14 @@ impl Ready {
             return self.favoured.pop_front();
         }
         let parker = self.ordinary.pop_front()?;
-        parker.entry.is_woken.store(false, Relaxed);
+        if parker.entry.is_woken.load(Relaxed) {
+            parker.entry.is_woken.store(false, Relaxed);
+            // In a long list, what a wake has prefetched is gone again by the thread's turn.
+            if let Some(next) = self.ordinary.first() {
+                next.warm_up();
+                next.entry.next.get().inspect(|it| it.warm_up_entry());
+            }
+        }
         Some(parker)
     }
 }

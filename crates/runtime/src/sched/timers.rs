@@ -1,4 +1,4 @@
-//! The deadlines of one reactor's threads, in a binary heap.
+//! The deadlines of one reactor's threads, in a heap.
 //!
 //! Most timed waits end before their deadline. Each parker knows its position in the heap, so its
 //! timer is removed then, and the heap never holds more entries than there are threads.
@@ -9,6 +9,9 @@ use std::time::Instant;
 use crate::park::Parker;
 
 pub(super) const UNARMED: u32 = u32::MAX;
+
+/// Children of each entry. Every move writes to a parker, so a shallow heap misses the cache less.
+const ARITY: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct Timer {
@@ -55,11 +58,11 @@ impl Timers {
 
     /// Moves `timer` up or down from `hole` to where it belongs.
     fn settle(&mut self, mut hole: usize, timer: Timer) {
-        while hole > 0 && self.0[(hole - 1) / 2].deadline > timer.deadline {
-            self.put(hole, self.0[(hole - 1) / 2]);
-            hole = (hole - 1) / 2;
+        while hole > 0 && self.0[(hole - 1) / ARITY].deadline > timer.deadline {
+            self.put(hole, self.0[(hole - 1) / ARITY]);
+            hole = (hole - 1) / ARITY;
         }
-        while let Some(child) = (2 * hole + 1..self.0.len().min(2 * hole + 3))
+        while let Some(child) = (ARITY * hole + 1..self.0.len().min(ARITY * (hole + 1) + 1))
             .min_by_key(|&child| self.0[child].deadline)
             && self.0[child].deadline < timer.deadline
         {

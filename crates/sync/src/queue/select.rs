@@ -100,6 +100,7 @@ impl<'a> Select<'a> {
     ///
     /// # Panics
     /// If the list is empty.
+    #[inline(always)]
     #[track_caller]
     pub fn select(&mut self) -> SelectedOperation<'a> {
         assert!(!self.cases.is_empty(), "there is no operation to select");
@@ -109,6 +110,7 @@ impl<'a> Select<'a> {
 
     /// [`select`](Self::select), in the shape that `select!` takes from its other forms.
     #[doc(hidden)]
+    #[inline(always)]
     #[track_caller]
     pub fn __select(&mut self) -> Result<SelectedOperation<'a>, SelectTimeoutError> {
         Ok(self.select())
@@ -184,8 +186,20 @@ impl<'a> Select<'a> {
         self.ready_until(Some(deadline))
     }
 
+    #[inline(always)]
     pub(super) fn select_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
         spend(1);
+        // Usually the first choice is ready, and the others need no shuffling.
+        if !self.is_biased
+            && let Some(&case) = self.cases.get(random_below(self.cases.len()))
+            && let Some(ticket) = case.operation.reserve()
+        {
+            return Some(SelectedOperation { case, ticket });
+        }
+        self.search_until(wait)
+    }
+
+    fn search_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
         self.shuffle();
         loop {
             if let Some(selected) = self.reserve_any() {
@@ -276,6 +290,7 @@ pub struct SelectedOperation<'a> {
 
 impl SelectedOperation<'_> {
     /// The index that the operation got when it was added.
+    #[inline]
     pub fn index(&self) -> usize {
         self.case.index
     }
@@ -297,6 +312,7 @@ impl SelectedOperation<'_> {
     ///
     /// # Panics
     /// If `source` is not the one that was selected.
+    #[inline]
     #[track_caller]
     pub fn recv<S: Selectable>(self, source: &S) -> S::Output<'_> {
         source.complete(self.redeem(source))
