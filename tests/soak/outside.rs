@@ -53,7 +53,7 @@ pub fn serve_a_disk() {
     let folder = tempfile::tempdir().unwrap();
     let server = Server::builder()
         .export("", MemoryDevice::new(1 << 20, 512).unwrap())
-        .start(Listener::bind(&format!("unix:{}/nbd", folder.path().display())).unwrap())
+        .start(Listener::bind(format!("unix:{}/nbd", folder.path().display())).unwrap())
         .unwrap();
     let uri = server.uri("");
     let client = rmi::spawn_blocking(move || {
