@@ -5,7 +5,7 @@ program_of() {
   cargo test "${@:2}" --no-run 2>&1 | sed -n "s|.*Executable tests/$1/main.rs (\(.*\))\$|\1|p" | grep .
 }
 commands="$(program_of rdma "${optimised[@]}" --tests) --include-ignored --skip needs_network --test-threads 1
-  $target/release/rmi bench rdma --transport verbs --device rxe_a0 --pairs 2 --time 0.01"
+  $target/tested/rmi bench rdma --transport verbs --device rxe_a0 --pairs 2 --time 0.01"
 if $spdk_starts_in_the_guest; then
   commands+=$'\n'"$(program_of spdk "${with_features[@]}" --test spdk --test target) --ignored needs_roce"
 else

@@ -216,7 +216,7 @@ fn a_shutdown_drops_groups_that_are_moving_or_starting() {
     let _limit = time_limit();
     for _ in 0..50 {
         let (runtime, drops, mut started) = (builder(3).build().unwrap(), Drops::default(), 0);
-        let handle = runtime.handle();
+        let (handle, is_stopping) = (runtime.handle(), AtomicBool::new(false));
         std::thread::scope(|s| {
             s.spawn(|| {
                 for step in 0.. {
@@ -226,11 +226,17 @@ fn a_shutdown_drops_groups_that_are_moving_or_starting() {
                     let Ok(group) = PollGroup::builder("g", poll).runtime(handle).start() else {
                         return;
                     };
-                    group.move_to(step % 3).unwrap();
+                    // The shutdown may end the group first, and nothing else may.
+                    if let Err(error) = group.move_to(step % 3) {
+                        assert!(
+                            is_stopping.load(SeqCst) && error.to_string().contains("has ended")
+                        );
+                    }
                     group.detach();
                 }
             });
             std::thread::sleep(Duration::from_millis(1));
+            is_stopping.store(true, SeqCst);
             runtime.shutdown(LONG).unwrap();
         });
         assert_eq!(drops.count(), started);

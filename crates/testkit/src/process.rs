@@ -143,6 +143,12 @@ impl Served {
 impl Drop for Served {
     fn drop(&mut self) {
         drop((self.child.kill(), self.child.wait()));
+        if std::thread::panicking() {
+            let log = fs::read_to_string(&self.log).unwrap_or_default();
+            let lines = Vec::from_iter(log.lines());
+            let end = lines[lines.len().saturating_sub(30)..].join("\n");
+            eprintln!("the end of {}:\n{end}", self.log.display());
+        }
     }
 }
 

@@ -27,12 +27,16 @@ pub fn spdk() -> &'static Spdk {
     static SPDK: std::sync::OnceLock<Spdk> = std::sync::OnceLock::new();
     SPDK.get_or_init(|| {
         let runtime = rmi::Runtime::builder().cores([cpus()[0]]);
-        Spdk::builder()
+        let spdk = Spdk::builder()
             .runtime(runtime)
             .pci(false)
             .huge_pages(false)
             .start()
-            .unwrap()
+            .unwrap();
+        // Clusters and a guest crowd the CPUs, and a gateway drops a host that is silent for this long.
+        let patient = serde_json::json!({ "keep_alive_timeout_ms": 300_000 });
+        rmi::spdk::rpc::call::<bool>("bdev_nvme_set_options", &patient).unwrap();
+        spdk
     })
 }
 
