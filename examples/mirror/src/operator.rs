@@ -18,7 +18,7 @@ pub struct Status {
     pub shape: Shape,
     /// This copy's role.
     pub state: State,
-    /// Each promotion raises it.
+    /// Promoting a follower raises it.
     pub epoch: u64,
     /// Bytes in the regions where the copies may differ.
     pub dirty: u64,

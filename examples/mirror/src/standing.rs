@@ -62,7 +62,7 @@ pub struct Standing {
     /// Drawn when the volume is created. A blank follower has none.
     pub origin: Option<[u8; 16]>,
     pub state: State,
-    /// Each promotion raises it. An owner gives way to any copy with a higher one.
+    /// Promoting a follower raises it. An owner gives way to any copy with a higher one.
     pub epoch: u64,
     pub generation: Generation,
     /// Counts the changes to the other fields.
