@@ -1,3 +1,5 @@
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rmi::sync::queue::{self, RecvError, RecvTimeoutError, SendError, TryRecvError, TrySendError};
@@ -63,6 +65,49 @@ macro_rules! for_both {
             }
 
             #[test]
+            fn a_parked_send_is_not_counted_and_ends_only_when_there_is_room() {
+                run(1, || {
+                    for capacity in [1, 2, 6, 8, 14, 15, 16] {
+                        let (mut sender, mut receiver) = $bounded(capacity);
+                        let sent = &AtomicUsize::new(0);
+                        let send = move || {
+                            (0..).find(|&n| {
+                                sent.store(n, Relaxed);
+                                sender.send(n).is_err()
+                            })
+                        };
+                        rmi::scope(|s| {
+                            let sending = s.spawn(send);
+                            for n in 0..40 {
+                                settle();
+                                assert_eq!(sent.load(Relaxed), n + capacity);
+                                assert_eq!(receiver.len(), capacity);
+                                assert_eq!(receiver.try_recv(), Ok(n));
+                            }
+                            settle();
+                            drop(receiver);
+                            assert_eq!(sending.join().unwrap(), Some(40 + capacity));
+                        });
+                    }
+                });
+            }
+
+            #[test]
+            fn the_message_of_a_parked_send_outlives_the_receiver() {
+                run(1, || {
+                    let (drops, (mut sender, receiver)) = (Drops::default(), $bounded(1));
+                    sender.send(drops.value()).unwrap();
+                    rmi::spawn(move || drop(receiver));
+                    let unsent = sender.send(drops.value()).unwrap_err();
+                    assert_eq!((drops.count(), sender.len()), (1, 0));
+                    drop(sender);
+                    assert_eq!(drops.count(), 1);
+                    drop(unsent);
+                    assert_eq!(drops.count(), 2);
+                });
+            }
+
+            #[test]
             fn a_timed_wait_ends_no_earlier_than_asked_and_leaves_no_trace() {
                 let test = || {
                     let (mut sender, mut receiver) = $bounded(0);
@@ -98,6 +143,21 @@ macro_rules! for_both {
 
 for_both!(of_spsc, spsc::bounded);
 for_both!(of_mpmc, queue::bounded);
+
+#[test]
+fn a_parked_spsc_receiver_takes_one_message_beyond_the_capacity() {
+    run(1, || {
+        let (mut sender, mut receiver) = spsc::bounded(1);
+        let receiving = rmi::spawn(move || (receiver.recv(), receiver));
+        settle();
+        assert_eq!((sender.try_send(1), sender.len()), (Ok(()), 0));
+        assert_eq!((sender.try_send(2), sender.len()), (Ok(()), 1));
+        assert_eq!(sender.try_send(3), Err(TrySendError::Full(3)));
+        let (first, mut receiver) = receiving.join().unwrap();
+        assert_eq!(first, Ok(1));
+        assert!(receiver.try_iter().eq([2]));
+    });
+}
 
 #[test]
 fn try_forms_meet_a_waiting_partner_at_capacity_0() {

@@ -64,6 +64,28 @@ macro_rules! queue_tests {
                 }
             }
 
+            /// At capacity 1, five messages go round an `spsc` ring and its spare slots.
+            #[test]
+            fn a_send_that_races_with_the_receivers_drop_keeps_its_message_whole() {
+                for taken in [0, 1, 4] {
+                    check(2, move || {
+                        let (mut sender, receiver) = $bounded(1);
+                        let messages = Vec::from_iter((0..taken + 3).map(Arc::new));
+                        let copies = messages.clone();
+                        let sending = thread::spawn(move || {
+                            let mut outcomes = copies.into_iter().map(|it| sender.send(it));
+                            outcomes.find_map(Result::err).map(|unsent| *unsent.0)
+                        });
+                        let take =
+                            move || receiver.into_iter().take(taken).map(|n| *n).eq(0..taken);
+                        assert!(on_reactor(take));
+                        let unsent = sending.join().unwrap().unwrap();
+                        assert!((taken..=taken + 1).contains(&unsent));
+                        assert!(messages.iter().all(|it| Arc::strong_count(it) == 1));
+                    });
+                }
+            }
+
             #[test]
             fn a_message_that_races_with_timeouts_is_delivered_or_returned() {
                 for capacity in $capacities {

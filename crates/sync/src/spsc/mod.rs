@@ -24,6 +24,9 @@ use ring::End;
 
 /// Makes a queue that holds up to `capacity` messages, and allocates room for them.
 ///
+/// A receiver that is parked in [`recv`](Receiver::recv) counts as having taken the next message, so
+/// `capacity` more may follow that one. Up to capacity 8, there is room for at least two more.
+///
 /// With capacity 0, a send and a receive wait for each other, and are no faster than in
 /// [`queue::bounded`].
 pub fn bounded<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
@@ -112,7 +115,7 @@ impl<T> Sender<T> {
     #[track_caller]
     fn send_until(
         &mut self,
-        message: T,
+        mut message: T,
         deadline: Option<Instant>,
     ) -> Result<(), SendTimeoutError<T>> {
         loop {
@@ -124,7 +127,12 @@ impl<T> Sender<T> {
             if let Some(rendezvous) = &self.rendezvous {
                 return send_directly(rendezvous, message, deadline);
             }
-            match self.ring.wait(&Wait::new(&"spsc send").until(deadline)) {
+            let wait = Wait::new(&"spsc send").until(deadline);
+            match self.ring.send_ahead(message, &wait) {
+                Ok(()) => return Ok(()),
+                Err(unsent) => message = unsent,
+            }
+            match self.ring.wait(&wait) {
                 Ok(()) => {}
                 Err(RecvTimeoutError::Timeout) => return Err(SendTimeoutError::Timeout(message)),
                 Err(_) => return Err(SendTimeoutError::Disconnected(message)),

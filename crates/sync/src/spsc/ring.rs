@@ -3,6 +3,11 @@
 //! An end publishes its position after each message, and then checks whether the other end is
 //! parked. That store and load need a fence between them, which costs more than the rest of the
 //! operation. The monitor's `is_clear` leaves the fence out while both ends are on one reactor.
+//!
+//! An end that parks with no deadline is sure to finish its call, unless the other end goes. So it
+//! takes its step beforehand: a receiver publishes its position past the message that it waits for,
+//! and a sender leaves its message in the ring. That needs two *spare* slots, and at capacity 1 it
+//! lets three messages pass for each switch.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -11,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 use rmi_runtime::raw::model::{AtomicBool, AtomicUsize, UnsafeCell};
-use rmi_runtime::raw::{Monitor, Wait, prefetch, spend};
+use rmi_runtime::raw::{Monitor, Wait, may_park, prefetch, spend};
 
 use crate::queue::{RECEIVERS, RecvTimeoutError, SENDERS, TryRecvError};
 
@@ -21,6 +26,9 @@ const MOST_AT_ONCE: usize = 64;
 /// An end reports its use of the monitor once for this many messages.
 const REPORT_EVERY: usize = 256;
 
+/// Up to this capacity, a ring is made larger if it would have no spare slots.
+const SMALL: usize = 8;
+
 type Slot<T> = UnsafeCell<MaybeUninit<T>>;
 
 #[repr(C)]
@@ -29,15 +37,21 @@ struct Ring<T> {
     is_parked: [AtomicBool; 2],
     /// An end has been dropped.
     is_closed: AtomicBool,
+    /// There are at least two slots more than `capacity`.
+    has_spares: bool,
     capacity: usize,
     monitor: Monitor<(), 2>,
     /// A power of two of them.
     slots: Box<[Slot<T>]>,
     /// For each side, the messages that it has handled.
     positions: [CachePadded<AtomicUsize>; 2],
+    /// Once the receiver has gone, the position of the first message that is yet to be dropped.
+    unread: AtomicUsize,
 }
 
 // SAFETY: a slot is the receiver's from its position up to the sender's, and else the sender's.
+// The spare slots keep the sender's step ahead clear of the slot that the receiver has published
+// but not read.
 unsafe impl<T: Send> Sync for Ring<T> {}
 
 impl<T> std::panic::RefUnwindSafe for Ring<T> {}
@@ -58,18 +72,18 @@ impl<T> Ring<T> {
         }
     }
 
-    /// Drops the messages that are in the ring.
+    /// Drops at most `most` of the messages that are in the ring.
     ///
     /// # Safety
-    /// Nobody else is reading.
-    unsafe fn discard(&self) {
+    /// `unread` is set, nobody else is reading, and the sender takes none of those messages back.
+    unsafe fn discard(&self, most: usize) {
+        let mut position = self.unread.load(Relaxed);
         let sent = self.positions[SENDERS].load(Acquire);
-        let mut position = self.positions[RECEIVERS].load(Relaxed);
-        while position != sent {
+        for _ in 0..sent.wrapping_sub(position).min(most) {
             // SAFETY: the slot is written, and is passed before its message is dropped.
             let message = unsafe { (*self.slot(position).for_read()).assume_init_read() };
             position = position.wrapping_add(1);
-            self.positions[RECEIVERS].store(position, Release);
+            self.unread.store(position, Relaxed);
             drop(message);
         }
     }
@@ -78,22 +92,30 @@ impl<T> Ring<T> {
 impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
         // SAFETY: both ends are gone.
-        unsafe { self.discard() };
+        unsafe { self.discard(usize::MAX) };
     }
 }
 
 pub(super) fn new<T>(capacity: usize) -> (End<T, SENDERS>, End<T, RECEIVERS>) {
-    let slots = capacity.checked_next_power_of_two();
+    let spares = if (1..=SMALL).contains(&capacity) {
+        2
+    } else {
+        0
+    };
+    let slots = (capacity + spares).checked_next_power_of_two();
+    let slots = slots.filter(|&slots| isize::try_from(slots).is_ok());
     let slots = slots.expect("the capacity of an spsc queue is too large");
     let ring = Arc::new(Ring {
         is_parked: [AtomicBool::new(false), AtomicBool::new(false)],
         is_closed: AtomicBool::new(false),
+        has_spares: slots - capacity >= 2,
         capacity,
         monitor: Monitor::new(()),
         slots: (0..slots)
             .map(|_| Slot::new(MaybeUninit::uninit()))
             .collect(),
         positions: [0, 0].map(AtomicUsize::new).map(CachePadded::new),
+        unread: AtomicUsize::new(0),
     });
     (End::new(Arc::clone(&ring)), End::new(ring))
 }
@@ -124,18 +146,21 @@ impl<T, const SIDE: usize> End<T, SIDE> {
     }
 
     pub(super) fn len(&self) -> usize {
+        let available = self.available().clamp(0, self.capacity() as isize) as usize;
         match SIDE {
-            SENDERS => self.ring.capacity - self.available(),
-            _ => self.available(),
+            SENDERS if self.ring.is_closed.load(Relaxed) => 0,
+            SENDERS => self.capacity() - available,
+            _ => available,
         }
     }
 
-    /// Free slots for the sender, and messages for the receiver.
+    /// Free slots for the sender, and messages for the receiver. It is -1 for a sender that has
+    /// taken its step ahead.
     #[inline(always)]
-    fn available(&self) -> usize {
+    fn available(&self) -> isize {
         let other = self.ring.positions[Self::OTHER].load(Acquire);
         let lead = if SIDE == SENDERS { self.capacity() } else { 0 };
-        other.wrapping_add(lead).wrapping_sub(self.position)
+        other.wrapping_add(lead).wrapping_sub(self.position) as isize
     }
 
     /// A turn, if there is one without a look at the other end's position.
@@ -160,14 +185,14 @@ impl<T, const SIDE: usize> End<T, SIDE> {
     fn look(&mut self) -> Result<usize, TryRecvError> {
         // In this order, so that a receiver gets what was sent before the close.
         let is_closed = self.ring.is_closed.load(Acquire);
-        let slots = self.available().min(MOST_AT_ONCE);
+        let slots = self.available().clamp(0, MOST_AT_ONCE as isize) as usize;
         if is_closed && (SIDE == SENDERS || slots == 0) {
             return Err(TryRecvError::Disconnected);
         } else if slots == 0 {
             return Err(TryRecvError::Empty);
         }
         self.limit = self.position.wrapping_add(slots);
-        if slots > 1 {
+        if slots > 3 {
             self.ring.warm_up(self.position, slots);
         }
         if self.limit ^ self.position >= REPORT_EVERY {
@@ -192,17 +217,31 @@ impl<T, const SIDE: usize> End<T, SIDE> {
                 }
                 Err(TryRecvError::Empty) => {}
             }
-            let ring = &*self.ring;
-            let guard = ring.monitor.lock();
-            ring.is_parked[SIDE].store(true, Relaxed);
-            guard.fence();
-            if self.available() > 0 || ring.is_closed.load(Relaxed) {
-                ring.is_parked[SIDE].store(false, Relaxed);
-            } else {
-                guard.hand_over(Self::OTHER);
-                has_timed_out = guard.wait(SIDE, 0, wait).is_none();
+            if SIDE == RECEIVERS && self.may_step_ahead(wait) {
+                self.ring.positions[SIDE].store(self.position.wrapping_add(1), Release);
             }
+            has_timed_out = !self.park_until(1, wait);
         }
+    }
+
+    #[inline(always)]
+    fn may_step_ahead(&self, wait: &Wait) -> bool {
+        self.ring.has_spares && wait.deadline().is_none() && may_park()
+    }
+
+    /// Parks unless `wanted` slots are available or the ring is closed. False if the time is up.
+    #[inline(always)]
+    fn park_until(&self, wanted: isize, wait: &Wait) -> bool {
+        let ring = &*self.ring;
+        let guard = ring.monitor.lock();
+        ring.is_parked[SIDE].store(true, Relaxed);
+        guard.fence();
+        if self.available() >= wanted || ring.is_closed.load(Relaxed) {
+            ring.is_parked[SIDE].store(false, Relaxed);
+            return true;
+        }
+        guard.hand_over(Self::OTHER);
+        guard.wait(SIDE, 0, wait).is_some()
     }
 
     #[inline(always)]
@@ -224,6 +263,35 @@ impl<T, const SIDE: usize> End<T, SIDE> {
     }
 }
 
+impl<T> End<T, SENDERS> {
+    /// If the ring is full, leaves `message` in a spare slot and parks until the ring has room for
+    /// it. Hands it back if it cannot do that, or if the receiver goes first.
+    #[inline(always)]
+    pub(super) fn send_ahead(&mut self, message: T, wait: &Wait) -> Result<(), T> {
+        if !self.may_step_ahead(wait) || self.available() != 0 {
+            return Err(message);
+        }
+        Turn(self).write(message);
+        self.limit = self.position;
+        loop {
+            // In this order, so that the position of a receiver that has gone is its last.
+            let is_closed = self.ring.is_closed.load(Acquire);
+            if self.available() >= 0 {
+                spend(1);
+                return Ok(());
+            } else if is_closed {
+                break;
+            }
+            self.park_until(0, wait);
+        }
+        self.position = self.position.wrapping_sub(1);
+        self.limit = self.position;
+        self.ring.positions[SENDERS].store(self.position, Release);
+        // SAFETY: the slot is written, and is past the `capacity` that a dropped receiver discards.
+        Err(unsafe { (*self.ring.slot(self.position).for_read()).assume_init_read() })
+    }
+}
+
 /// A call that fails at once counts against its thread's budget too (invariant 8).
 #[cold]
 fn fail(error: RecvTimeoutError) -> Result<(), RecvTimeoutError> {
@@ -234,7 +302,7 @@ fn fail(error: RecvTimeoutError) -> Result<(), RecvTimeoutError> {
 impl<T> Turn<'_, T, SENDERS> {
     #[inline(always)]
     pub(super) fn write(self, message: T) {
-        // SAFETY: the slot is before the limit, so the receiver has finished with it.
+        // SAFETY: the slot is before the limit or is a spare, so the receiver has finished with it.
         unsafe { (*self.0.ring.slot(self.0.position).for_write()).write(message) };
         self.0.advance();
     }
@@ -252,11 +320,14 @@ impl<T> Turn<'_, T, RECEIVERS> {
 
 impl<T, const SIDE: usize> Drop for End<T, SIDE> {
     fn drop(&mut self) {
+        if SIDE == RECEIVERS {
+            self.ring.unread.store(self.position, Relaxed);
+        }
         self.ring.is_closed.store(true, Release);
         Self::wake_other(&self.ring);
         if SIDE == RECEIVERS {
-            // SAFETY: this is the only reader.
-            unsafe { self.ring.discard() };
+            // SAFETY: this is the only reader, and only a message past the capacity is taken back.
+            unsafe { self.ring.discard(self.capacity()) };
         }
     }
 }
