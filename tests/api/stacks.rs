@@ -131,6 +131,15 @@ fn a_pool_that_mprotect_cannot_guard_names_the_mapping_limit() {
 }
 
 #[test]
+fn the_default_pool_of_a_large_machine_fits_the_default_mapping_limit() {
+    alone(|| {
+        without_guard_regions();
+        let runtime = builder(96).build().unwrap();
+        assert_eq!(runtime.spawn_on(95, || 7).join().unwrap(), 7);
+    });
+}
+
+#[test]
 fn a_thread_that_meets_the_mapping_limit_fails_instead_of_running_unguarded() {
     alone(|| {
         without_guard_regions();

@@ -64,6 +64,7 @@ pub mod raw {
         Awaiting, Enrolment, Guard, Latch, LocalEvent, Mode, Monitor, Wait, assert_may_park,
         in_scheduler_context, is_os_thread, may_park, note_locked, note_unlocking, spend, wait_any,
     };
+    pub use crate::pool::seats::most_stacks;
     pub use crate::reactor::{has_other_work, reactor_key, wake_latency};
     pub use crate::runtime::{ReactorBody, build_with, spawn_unpinned};
     pub use crate::scheduler::control::set_group_reactors;

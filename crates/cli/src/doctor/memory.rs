@@ -11,9 +11,6 @@ const LEAST_LOCKED_MIB: u64 = 256;
 
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
-/// Two for each stack of the default pool, and some for the program.
-const MAPPINGS_NEEDED: u64 = 2 * 16_384 + 2048;
-
 pub(super) fn huge_pages(host: &Host) -> Finding {
     let number = |name| {
         host.field("proc/meminfo", name)
@@ -83,13 +80,15 @@ pub(super) fn mappings(host: &Host) -> Finding {
     let limit = host
         .read("proc/sys/vm/max_map_count")
         .and_then(|it| it.parse::<u64>().ok());
+    // Two for each stack of the default pool, and some for the program.
+    let needed = 2 * rmi_runtime::raw::most_stacks(16_384, host.cores.len()) as u64 + 2048;
     match limit {
         _ if version[..] >= [6, 13][..] => ok("this kernel guards stacks without using mappings"),
         None => Level::Note.finding(
             "vm.max_map_count cannot be read",
-            format!("see that it is at least {MAPPINGS_NEEDED}"),
+            format!("see that it is at least {needed}"),
         ),
-        Some(limit) if limit < MAPPINGS_NEEDED => Level::Problem.finding(
+        Some(limit) if limit < needed => Level::Problem.finding(
             format!("vm.max_map_count is {limit}, too few for the default pool of 16,384 threads"),
             "sysctl -w vm.max_map_count=1048576, or lower max_threads",
         ),

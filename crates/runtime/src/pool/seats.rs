@@ -10,8 +10,16 @@ use super::stack::{Slabs, Stack};
 use crate::Error;
 use crate::park::Parker;
 
-/// Idle seats that a reactor keeps to itself.
-pub(crate) const CACHED_SEATS: usize = 256;
+/// The idle seats that each of `reactors` keeps to itself. Their sum is bounded, so that the default
+/// pool fits the default `vm.max_map_count` on any machine.
+fn most_cached(reactors: usize) -> usize {
+    (8192 / reactors.max(1)).min(256)
+}
+
+/// The most stacks of a pool: one for each thread, and those that other reactors keep idle.
+pub fn most_stacks(max_threads: usize, reactors: usize) -> usize {
+    max_threads + reactors.saturating_sub(1) * most_cached(reactors).min(max_threads)
+}
 
 /// About this much address space is mapped at a time.
 const SLAB_BYTES: usize = 16 << 20;
@@ -34,6 +42,7 @@ impl Drop for Spare {
 /// One reactor's view of the pool.
 pub(crate) struct Seats {
     cached: Vec<Seat>,
+    most_cached: usize,
     spare: Arc<Spare>,
     slabs: Slabs,
     stack_size: usize,
@@ -42,9 +51,15 @@ pub(crate) struct Seats {
 }
 
 impl Seats {
-    pub(crate) fn new(spare: Arc<Spare>, stack_size: usize, runtime: u64, reactor: usize) -> Self {
+    pub(crate) fn new(
+        spare: Arc<Spare>,
+        stack_size: usize,
+        runtime: u64,
+        (reactor, reactors): (usize, usize),
+    ) -> Self {
         Self {
-            cached: Vec::with_capacity(CACHED_SEATS),
+            cached: Vec::with_capacity(most_cached(reactors)),
+            most_cached: most_cached(reactors),
             spare,
             slabs: Slabs::new(stack_size, (SLAB_BYTES / stack_size).clamp(1, 128)),
             stack_size,
@@ -87,7 +102,7 @@ impl Seats {
     pub(crate) fn put(&mut self, seat: Seat) {
         if seat.stack.bounds().exceeds(self.stack_size) {
             seat.parker.recycle();
-        } else if self.cached.len() < CACHED_SEATS {
+        } else if self.cached.len() < self.most_cached {
             self.cached.push(seat);
         } else {
             self.pass_on(seat);

@@ -91,7 +91,8 @@ impl Reactor {
         spare: Arc<Spare>,
     ) -> Self {
         let shared = handle.shared();
-        let seats = Seats::new(spare, shared.settings.stack_size, shared.id, index);
+        let place = (index, shared.doors.len());
+        let seats = Seats::new(spare, shared.settings.stack_size, shared.id, place);
         Self {
             index,
             core: Core::new(Arc::clone(&shared.doors[index].mailbox)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Handle, Runtime, launch};
 use crate::debug::watchdog;
-use crate::pool::seats::CACHED_SEATS;
+use crate::pool::seats::most_stacks;
 use crate::pool::stack::check_mapping_limit;
 use crate::sys::{affinity, memory};
 use crate::thread::check_stack_size;
@@ -164,9 +164,7 @@ impl RuntimeBuilder {
             return Err(Error::CoreNotAllowed { core, allowed });
         }
         self.check(cores.len())?;
-        check_mapping_limit(
-            self.max_threads + (cores.len() - 1) * CACHED_SEATS.min(self.max_threads),
-        )?;
+        check_mapping_limit(most_stacks(self.max_threads, cores.len()))?;
         self.stack_size = self.stack_size.next_multiple_of(memory::page_size());
         let handle: Handle = launch::start(self, cores, allowed, launcher)?;
         let runtime = Runtime { handle };
