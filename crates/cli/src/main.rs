@@ -1,7 +1,9 @@
 //! The `rmi` command.
 
 mod bench;
+mod cores;
 mod doctor;
+mod failure;
 mod inspect;
 mod serve;
 #[cfg_attr(not(feature = "spdk"), path = "no_spdk.rs")]
@@ -12,6 +14,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+
+use failure::{Failure, failed};
 
 /// Green threads for storage services: blocking code at callback speed
 #[derive(Parser)]
@@ -71,35 +75,6 @@ enum Command {
     /// Run a benchmark
     #[command(subcommand, after_help = BENCH_EXAMPLES)]
     Bench(bench::Benchmark),
-}
-
-/// Why a command failed.
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    /// The user has to change the command line.
-    #[error("{0}")]
-    Usage(String),
-    #[error(transparent)]
-    Runtime(rmi::Error),
-    #[error("{0}")]
-    Other(String),
-    #[error("could not write the result: {0}")]
-    Output(#[from] io::Error),
-}
-
-impl From<rmi::Error> for Failure {
-    fn from(error: rmi::Error) -> Self {
-        match error {
-            rmi::Error::NoCores { .. }
-            | rmi::Error::CoreNotAllowed { .. }
-            | rmi::Error::InvalidSetting { .. } => Self::Usage(error.to_string()),
-            _ => Self::Runtime(error),
-        }
-    }
-}
-
-fn failed(error: impl std::fmt::Display) -> Failure {
-    Failure::Other(error.to_string())
 }
 
 fn log_to_stderr() {

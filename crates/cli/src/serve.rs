@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use rmi::block::{self, BlockDevice, FileDevice, MemoryDevice};
+use rmi::block::{BlockDevice, FileDevice, MemoryDevice};
 use rmi::nbd::{Address, Listener, Server};
 use rmi::signal::{Signal, Signals};
 use serde::Serialize;
 
-use crate::{Failure, failed, print};
+use crate::{Failure, cores, failed, print};
 use rmi_values::{self as values, Cores};
 
 pub const EXAMPLES: &str = "\
@@ -88,11 +88,7 @@ impl Serve {
         // With a handler, a write past `ulimit -f` fails, and does not end the process.
         signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default())
             .map_err(failed)?;
-        let mut runtime = rmi::Runtime::builder();
-        if let Some(Cores(cores)) = &self.cores {
-            runtime = runtime.cores(cores.iter().copied());
-        }
-        let runtime = runtime.build()?;
+        let runtime = cores::runtime_on(self.cores.as_ref()).build()?;
         let _control = rmi_io::raw::open_diagnostics(runtime.handle());
         runtime.block_on(|| self.serve())?;
         Ok(runtime.shutdown(Duration::from_secs(5))?)
@@ -141,13 +137,9 @@ impl Serve {
     }
 
     fn open(&self) -> Result<Box<dyn BlockDevice>, Failure> {
-        let explain = |error: block::Error| match error.kind() {
-            block::ErrorKind::InvalidInput => Failure::Usage(error.to_string()),
-            _ => failed(error),
-        };
         let Some(path) = &self.file else {
             let memory = MemoryDevice::new(self.memory.unwrap_or(0), self.block_size.unwrap_or(1));
-            return Ok(Box::new(memory.map_err(explain)?));
+            return Ok(Box::new(memory?));
         };
         let mut options = FileDevice::options()
             .read_only(self.read_only)
@@ -168,6 +160,6 @@ impl Serve {
         if let Some(block_size) = self.block_size.or(takes_bytes.then_some(1)) {
             options = options.block_size(block_size);
         }
-        Ok(Box::new(options.open(path).map_err(explain)?))
+        Ok(Box::new(options.open(path)?))
     }
 }

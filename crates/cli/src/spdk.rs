@@ -10,6 +10,7 @@ use rmi::RuntimeBuilder;
 use rmi::block::BlockDevice;
 use rmi::spdk::nvme::{self, Controller, Identity};
 use rmi::spdk::{Bdev, Spdk, SpdkBuilder};
+use rmi_runtime::raw::printable;
 use serde::Serialize;
 
 use crate::{Failure, failed, print};
@@ -63,17 +64,11 @@ pub fn identify(address: Option<&str>, json: bool) -> Result<(), Failure> {
             Some(address) if !is_remote || address.contains("subnqn") => vec![address.to_owned()],
             _ => nvme::probe(address).map_err(failed)?,
         };
-        let identify = |address: &String| match Controller::connect(address) {
-            Ok(controller) => Ok(controller.identity().clone()),
-            Err(error) if error.kind() == rmi::block::ErrorKind::InvalidInput => {
-                Err(Failure::Usage(error.to_string()))
-            }
-            Err(error) => Err(failed(error)),
-        };
+        let identify = |address: &String| Ok(Controller::connect(address)?.identity().clone());
         addresses
             .iter()
             .map(identify)
-            .collect::<Result<Vec<_>, _>>()
+            .collect::<Result<Vec<_>, Failure>>()
     })?;
     if controllers.is_empty() {
         return Err(failed(
@@ -90,12 +85,13 @@ impl fmt::Display for Controllers {
                 if index > 0 { "\n" } else { "" },
                 if it.has_write_cache { "a" } else { "no" },
             );
+            let [address, model, serial, firmware, nqn] =
+                [&it.address, &it.model, &it.serial, &it.firmware, &it.nqn].map(|it| printable(it));
             write!(
                 f,
-                "{gap}{}\n  {}, serial {}, firmware {}",
-                it.address, it.model, it.serial, it.firmware
+                "{gap}{address}\n  {model}, serial {serial}, firmware {firmware}"
             )?;
-            write!(f, "\n  {}, with {cache} volatile write cache", it.nqn)?;
+            write!(f, "\n  {nqn}, with {cache} volatile write cache")?;
             for it in &it.namespaces {
                 let size = indicatif::BinaryBytes(it.size);
                 write!(

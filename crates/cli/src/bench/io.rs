@@ -14,7 +14,7 @@ use rmi::io::IoBuf;
 use rmi_values::{self as values, Cores};
 use serde::Serialize;
 
-use crate::{Failure, failed, spdk};
+use crate::{Failure, cores, failed, spdk};
 
 /// Reading the clock costs as much as a request to a fast device, so only some are timed. It is
 /// odd, so as not to keep step with a queue.
@@ -27,7 +27,7 @@ Examples:
   rmi bench io --file disk.img --direct --depth 64 --time 10
   rmi bench io --config bdevs.json --bdev Malloc0 --cores 0 --json")]
 pub struct Options {
-    /// Use a disk in memory, of this size
+    /// Use a disk in memory, of this size, which is filled first
     #[arg(long, group = "device", value_name = "SIZE", value_parser = values::size::<u64>)]
     memory: Option<u64>,
     /// Use a file or a raw device
@@ -98,16 +98,8 @@ pub fn run(options: &Options) -> Result<Report, Failure> {
             "this pattern destroys the device's data; add --overwrite to allow that".to_owned(),
         ));
     }
-    let cores = options.cores.as_ref().map(|Cores(cores)| cores.clone());
-    let reactors = cores.as_ref().map_or_else(
-        || std::thread::available_parallelism().map_or(1, usize::from),
-        Vec::len,
-    );
-    let mut runtime =
-        rmi::Runtime::builder().max_threads(16_384.max(2 * reactors * usize::from(options.depth)));
-    if let Some(cores) = cores {
-        runtime = runtime.cores(cores);
-    }
+    let threads = cores::checked(options.cores.as_ref())?.len() * usize::from(options.depth);
+    let runtime = cores::runtime_on(options.cores.as_ref()).max_threads(16_384.max(2 * threads));
     if let (Some(config), Some(name)) = (&options.config, &options.bdev) {
         return spdk::with_bdev(runtime, (config, name), writes, |device| {
             measure(device, options)
@@ -118,16 +110,20 @@ pub fn run(options: &Options) -> Result<Report, Failure> {
             let file = FileDevice::options()
                 .read_only(!writes)
                 .direct(options.direct);
-            measure(&file.open(path).map_err(failed)?, options)
+            measure(&file.open(path)?, options)
         }
-        None => {
-            let memory = MemoryDevice::new(options.memory.unwrap_or(0), 512);
-            measure(
-                &memory.map_err(|error| Failure::Usage(error.to_string()))?,
-                options,
-            )
-        }
+        None => measure(&filled_memory(options.memory.unwrap_or(0))?, options),
     })
+}
+
+/// What has never been written is read without a copy, which would flatter the figures.
+fn filled_memory(size: u64) -> block::Result<MemoryDevice> {
+    let (memory, ones) = (MemoryDevice::new(size, 512)?, vec![1; 1 << 20]);
+    for offset in (0..size).step_by(ones.len()) {
+        let len = (size - offset).min(ones.len() as u64) as usize;
+        memory.write(offset, ones[..len].into(), WriteOptions::new())?;
+    }
+    Ok(memory)
 }
 
 fn measure(device: &dyn BlockDevice, options: &Options) -> Result<Report, Failure> {

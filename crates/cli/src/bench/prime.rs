@@ -10,7 +10,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::sieve::{self, Sieve};
-use crate::Failure;
+use crate::{Failure, cores};
 use rmi_values::{self as values, Cores};
 
 /// The generator, and the thread that counts the survivors.
@@ -76,13 +76,10 @@ pub struct Report {
 
 pub fn run(options: &Options) -> Result<Report, Failure> {
     check(options)?;
-    let mut builder = rmi::Runtime::builder()
+    let runtime = cores::runtime_on(options.cores.as_ref())
         .max_threads(options.max_threads)
-        .stack_size(options.stack_size);
-    if let Some(Cores(cores)) = &options.cores {
-        builder = builder.cores(cores.iter().copied());
-    }
-    let runtime = builder.build()?;
+        .stack_size(options.stack_size)
+        .build()?;
     let slips_through = first_composite_survivor(options.filters, options.limit);
     if let Some(composite) = slips_through {
         eprintln!(

@@ -134,9 +134,9 @@ pub fn run(options: &Options) -> Result<(), Failure> {
         .iter()
         .filter(|it| it.finding.level == Level::Problem)
         .count();
-    crate::print(&Report { checks }, options.json)?;
+    let printed = crate::print(&Report { checks }, options.json);
     match problems {
-        0 => Ok(()),
+        0 => printed,
         _ => Err(crate::failed(format!(
             "{problems} problem(s) would keep a runtime from starting"
         ))),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use rmi::block::BlockDevice;
 use rmi::io::IoBuf;
+use rmi::signal::Signal;
 use rmi::spdk::Spdk;
 use rmi::spdk::nvme::{Controller, Namespace};
 use serde_json::json;
@@ -192,7 +193,8 @@ pub(super) fn measure(
     // So that no target is left behind.
     let is_interrupted = Arc::new(AtomicBool::new(false));
     let is_measured = Arc::new(AtomicBool::new(false));
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
+    let hangup = (!Signal::Hangup.is_ignored()).then_some(SIGHUP);
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_measured))
             .map_err(failed)?;
         signal_hook::flag::register(signal, Arc::clone(&is_interrupted)).map_err(failed)?;

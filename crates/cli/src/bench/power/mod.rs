@@ -15,6 +15,7 @@ use rmi_values::{self as values, Cores};
 use serde::Serialize;
 
 use crate::Failure;
+use crate::cores::checked;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -121,11 +122,6 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result<Report, Failure> {
-    let checked = |cores: Option<&Cores>| -> Result<Vec<usize>, Failure> {
-        let chosen = cores.into_iter().map(|Cores(cores)| cores.clone());
-        let runtime = chosen.fold(rmi::Runtime::builder(), rmi::RuntimeBuilder::cores);
-        Ok(runtime.build()?.handle().cores().to_vec())
-    };
     let allowed = checked(None)?;
     let target_cores = match &options.cores {
         Some(cores) => checked(Some(cores))?,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use clap::Args;
 use client::{Links, Work};
 use rmi::Runtime;
-use rmi::rdma::{self, ErrorKind, Node, Port, Transport};
+use rmi::rdma::{self, Node, Port, Transport};
 use rmi::signal::{Signal, Signals};
 use rmi_values::{self as values, Cores};
 
@@ -67,15 +67,6 @@ pub struct Options {
     json: bool,
 }
 
-impl From<rdma::Error> for Failure {
-    fn from(error: rdma::Error) -> Self {
-        match error.kind() {
-            ErrorKind::InvalidInput => Self::Usage(error.to_string()),
-            _ => failed(error),
-        }
-    }
-}
-
 impl Options {
     fn node(&self) -> Result<rdma::NodeBuilder, Failure> {
         let mut node = Node::builder()
@@ -108,10 +99,7 @@ fn polling_on(cores: &[usize]) -> Result<Runtime, Failure> {
 
 pub fn run(options: &Options) -> Result<(), Failure> {
     crate::log_to_stderr();
-    let cores = match &options.cores {
-        Some(Cores(cores)) => cores.clone(),
-        None => Runtime::new()?.handle().cores().to_vec(),
-    };
+    let cores = crate::cores::checked(options.cores.as_ref())?;
     let measure = |cores: &[usize], address: &str| {
         let runtime = polling_on(cores)?;
         let node = options.node()?.build(runtime.handle())?;

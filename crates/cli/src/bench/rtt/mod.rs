@@ -18,7 +18,7 @@ use hdrhistogram::Histogram;
 use rmi_runtime::raw::pin_to;
 use serde::Serialize;
 
-use crate::Failure;
+use crate::{Failure, cores};
 use fabrics::{Message, Port};
 use rmi_values::{self as values, Cores};
 
@@ -70,7 +70,7 @@ const QUEUES: [(&str, Round); 6] = [
 ];
 
 pub fn run(options: &Options) -> Result<Report, Failure> {
-    let cores = checked_cores(options)?;
+    let cores = two_or_more_cores(options)?;
     let bar = super::progress_bar(ROUNDS as u64);
     let mut results = QUEUES.map(|_| (histogram(), Vec::new()));
     for _ in 0..ROUNDS {
@@ -98,13 +98,8 @@ pub fn run(options: &Options) -> Result<Report, Failure> {
     Ok(Report { cores, rows })
 }
 
-/// The cores that a runtime would take, with its errors.
-fn checked_cores(options: &Options) -> Result<Vec<usize>, Failure> {
-    let mut builder = rmi::Runtime::builder().max_threads(1);
-    if let Some(Cores(cores)) = &options.cores {
-        builder = builder.cores(cores.iter().copied());
-    }
-    match builder.build()?.handle().cores() {
+fn two_or_more_cores(options: &Options) -> Result<Vec<usize>, Failure> {
+    match &cores::checked(options.cores.as_ref())?[..] {
         [only] => Err(Failure::Usage(format!(
             "a round trip needs two or more cores, and there is only CPU {only}"
         ))),
