@@ -75,7 +75,11 @@ impl Options {
         if let Some(path) = &self.key_file {
             let key = rmi::fs::read(path)
                 .with_context(|| format!("could not read {}", path.display()))?;
-            node = node.key(key);
+            node = node.key(
+                key.strip_prefix(b"\xEF\xBB\xBF")
+                    .unwrap_or(&key)
+                    .trim_ascii(),
+            );
         }
         if let Some(device) = &self.device {
             node = node.port(Port::new(device));
