@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs};
 
-use rmi::block::{BlockDevice, Durability, ErrorKind, conformance};
+use rmi::block::{BlockDevice, Durability, ErrorKind, ZeroOptions, conformance};
 use rmi::io::IoBuf;
 use rmi::spdk::nvme::{self, Controller};
 use rmi::spdk::{Bdev, Registration, Spdk};
@@ -80,6 +80,29 @@ fn flush_and_fua_reach_a_rust_bdev_through_the_driver_and_the_target() {
         read(&namespace, 0).unwrap();
         rpc("nvmf_delete_subsystem", json!({ "nqn": NQN }));
         assert!((0..3).all(|_| read(&namespace, 0).is_err()));
+    });
+}
+
+#[test]
+fn discards_and_zeroes_may_exceed_the_controllers_limit() {
+    run_spdk(|| {
+        let disk = json!({ "name": "disk", "num_blocks": 1024, "block_size": 4096 });
+        rpc("bdev_malloc_create", disk);
+        let listener = export_with_limit("disk", 96);
+        let port = listener["trsvcid"].as_str().unwrap();
+        let address = format!("trtype:TCP traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}");
+        let namespace = Controller::connect(&address).unwrap().namespace(1).unwrap();
+        for discards in [true, false] {
+            (0..1024).for_each(|block| write(&namespace, block * 4096, 7).unwrap());
+            match discards {
+                true => namespace.discard(4096, 1001 * 4096).unwrap(),
+                false => namespace
+                    .write_zeroes(4096, 1001 * 4096, ZeroOptions::new())
+                    .unwrap(),
+            }
+            let zeroed = (0..1024).filter(|block| read(&namespace, block * 4096).unwrap() == 0);
+            assert!(zeroed.eq(1..1002));
+        }
     });
 }
 

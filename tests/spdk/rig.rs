@@ -85,12 +85,20 @@ pub const NQN: &str = "nqn.2016-06.io.spdk:test";
 
 /// Exports `bdev` over NVMe/TCP on loopback, and returns the address without the NQN.
 pub fn export_over_tcp(bdev: &str) -> Value {
+    export_with_limit(bdev, 0)
+}
+
+/// The same, where a discard or a write of zeroes may have `most_kib`, or any size if that is 0.
+pub fn export_with_limit(bdev: &str, most_kib: u64) -> Value {
     let port = rmi_testkit::process::free_port();
     let address = json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": port.to_string() });
     rpc("nvmf_create_transport", json!({ "trtype": "TCP" }));
     rpc(
         "nvmf_create_subsystem",
-        json!({ "nqn": NQN, "allow_any_host": true, "serial_number": "S1" }),
+        json!({
+            "nqn": NQN, "allow_any_host": true, "serial_number": "S1",
+            "max_discard_size_kib": most_kib, "max_write_zeroes_size_kib": most_kib,
+        }),
     );
     rpc(
         "nvmf_subsystem_add_ns",

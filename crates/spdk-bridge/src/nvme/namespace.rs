@@ -166,12 +166,29 @@ impl Namespace {
         })
     }
 
-    fn ranges(&self, offset: u64, len: u64, most: u64) -> impl Iterator<Item = (u64, u32)> + Send {
+    /// Gives `command` the first block and the count of each piece of a range. A controller may have a
+    /// lower limit than `most`, and SPDK's target misstates its own, so a refused piece is halved.
+    fn in_pieces(
+        &self,
+        (offset, len): (u64, u64),
+        mut most: u64,
+        command: impl Fn(u64, u32) -> Result<()> + Sync,
+    ) -> Result<()> {
         let block = u64::from(self.info.block_size);
-        let end = (offset + len) / block;
-        (offset / block..end)
-            .step_by(most as usize)
-            .map(move |first| (first, most.min(end - first) as u32))
+        let (mut first, end) = (offset / block, (offset + len) / block);
+        on_a_reactor(|_| {
+            while first < end {
+                let count = most.min(end - first);
+                match command(first, count as u32) {
+                    Ok(()) => first += count,
+                    Err(error) if error.kind() == ErrorKind::InvalidInput && count > 1 => {
+                        most = count / 2;
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            Ok(())
+        })
     }
 }
 
@@ -225,28 +242,25 @@ impl BlockDevice for Namespace {
         } else {
             0
         };
-        on_a_reactor(|_| {
-            self.ranges(offset, len, 1 << 21)
-                .try_for_each(|(starting_lba, length)| {
-                    let range = sys::spdk_nvme_dsm_range {
-                        starting_lba,
-                        length,
-                        ..Default::default()
-                    };
-                    // SAFETY: the driver copies the range.
-                    self.request(&"an NVMe deallocation", |pair, argument| unsafe {
-                        let kind = sys::SPDK_NVME_DSM_ATTR_DEALLOCATE;
-                        sys::spdk_nvme_ns_cmd_dataset_management(
-                            self.facts.raw,
-                            pair,
-                            kind,
-                            &range,
-                            1,
-                            DONE,
-                            argument,
-                        )
-                    })
-                })
+        self.in_pieces((offset, len), 1 << 21, |starting_lba, length| {
+            let range = sys::spdk_nvme_dsm_range {
+                starting_lba,
+                length,
+                ..Default::default()
+            };
+            // SAFETY: the driver copies the range.
+            self.request(&"an NVMe deallocation", |pair, argument| unsafe {
+                let kind = sys::SPDK_NVME_DSM_ATTR_DEALLOCATE;
+                sys::spdk_nvme_ns_cmd_dataset_management(
+                    self.facts.raw,
+                    pair,
+                    kind,
+                    &range,
+                    1,
+                    DONE,
+                    argument,
+                )
+            })
         })
     }
 
@@ -254,32 +268,30 @@ impl BlockDevice for Namespace {
         self.info.check_change(offset, len)?;
         let block = self.info.block_size as usize;
         if self.has(sys::SPDK_NVME_NS_WRITE_ZEROES_SUPPORTED) {
-            on_a_reactor(|_| {
-                self.ranges(offset, len, MOST_BLOCKS)
-                    .try_for_each(|(first, count)| {
-                        // SAFETY: the command borrows nothing.
-                        self.request(&"NVMe's write-zeroes", |pair, argument| unsafe {
-                            sys::spdk_nvme_ns_cmd_write_zeroes(
-                                self.facts.raw,
-                                pair,
-                                first,
-                                count,
-                                DONE,
-                                argument,
-                                0,
-                            )
-                        })
-                    })
+            self.in_pieces((offset, len), MOST_BLOCKS, |first, count| {
+                // SAFETY: the command borrows nothing.
+                self.request(&"NVMe's write-zeroes", |pair, argument| unsafe {
+                    sys::spdk_nvme_ns_cmd_write_zeroes(
+                        self.facts.raw,
+                        pair,
+                        first,
+                        count,
+                        DONE,
+                        argument,
+                        0,
+                    )
+                })
             })?;
         } else {
             let zeroes = IoBuf::try_new(self.facts.longest)?;
-            for (first, count) in self.ranges(offset, len, (zeroes.len() / block) as u64) {
-                self.write(
-                    first * block as u64,
-                    zeroes[..count as usize * block].into(),
-                    WriteOptions::new(),
-                )?;
-            }
+            self.in_pieces(
+                (offset, len),
+                (zeroes.len() / block) as u64,
+                |first, count| {
+                    let piece = &zeroes[..count as usize * block];
+                    self.write(first * block as u64, piece.into(), WriteOptions::new())
+                },
+            )?;
         }
         // SPDK's own target ignores the flag on this command.
         if options.fua { self.flush() } else { Ok(()) }

@@ -133,8 +133,10 @@ impl Poller for Polled {
         Activity::Busy
     }
 
-    /// The reactor's own SPDK thread keeps the reactor awake while a request is in flight.
     fn rest(&mut self) -> Rest<'_> {
-        Rest::UntilWoken
+        match self.0.by_reactor[self.1].in_flight.get() {
+            0 => Rest::UntilWoken,
+            _ => Rest::Never,
+        }
     }
 }

@@ -13,11 +13,12 @@ use super::{
 };
 use crate::{Error, framework};
 
-/// These are about SPDK's own reactors.
+/// These are about SPDK's own reactors and its own log.
 const UNAVAILABLE: &[&str] = &[
     "framework_monitor_context_switch",
     "framework_enable_cpumask_locks",
     "framework_disable_cpumask_locks",
+    "log_enable_timestamps",
 ];
 
 /// `rpc.py load_config` needs to know these, and skips them as being for the start.
