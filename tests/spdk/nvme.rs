@@ -88,7 +88,7 @@ fn discards_and_zeroes_may_exceed_the_controllers_limit() {
     run_spdk(|| {
         let disk = json!({ "name": "disk", "num_blocks": 1024, "block_size": 4096 });
         rpc("bdev_malloc_create", disk);
-        let listener = export_with_limit("disk", 96);
+        let listener = export_with_limit("disk", 64);
         let port = listener["trsvcid"].as_str().unwrap();
         let address = format!("trtype:TCP traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}");
         let namespace = Controller::connect(&address).unwrap().namespace(1).unwrap();
