@@ -53,6 +53,13 @@ fn bench_io_measures_a_file_and_does_not_overwrite_it_unasked() {
 }
 
 #[test]
+fn bench_io_refuses_a_disk_that_memory_cannot_hold() {
+    let output = rmi("bench io --memory 1000T");
+    assert_eq!(output.status.code(), Some(2));
+    assert!(stderr(&output).contains("is available"));
+}
+
+#[test]
 fn the_sieve_counts_the_primes_with_any_queue() {
     for queue in ["spsc", "mpmc"] {
         for capacity in [0, 1, 64] {

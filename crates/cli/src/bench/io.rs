@@ -112,13 +112,21 @@ pub fn run(options: &Options) -> Result<Report, Failure> {
                 .direct(options.direct);
             measure(&file.open(path)?, options)
         }
-        None => measure(&filled_memory(options.memory.unwrap_or(0))?, options),
+        None => measure(&filled_memory(options)?, options),
     })
 }
 
 /// What has never been written is read without a copy, which would flatter the figures.
-fn filled_memory(size: u64) -> block::Result<MemoryDevice> {
+fn filled_memory(options: &Options) -> Result<MemoryDevice, Failure> {
+    let size = options.memory.unwrap_or(0);
+    if let Some(available) = available_memory().filter(|&it| it < size) {
+        return Err(Failure::Usage(format!(
+            "--memory is filled first, and only {} is available",
+            BinaryBytes(available)
+        )));
+    }
     let (memory, ones) = (MemoryDevice::new(size, 512)?, vec![1; 1 << 20]);
+    check_size(&memory, options.size)?;
     for offset in (0..size).step_by(ones.len()) {
         let len = (size - offset).min(ones.len() as u64) as usize;
         memory.write(offset, ones[..len].into(), WriteOptions::new())?;
@@ -126,14 +134,24 @@ fn filled_memory(size: u64) -> block::Result<MemoryDevice> {
     Ok(memory)
 }
 
-fn measure(device: &dyn BlockDevice, options: &Options) -> Result<Report, Failure> {
-    let (runtime, size) = (rmi::Handle::current(), options.size);
+fn available_memory() -> Option<u64> {
+    let meminfo = String::from_utf8(rmi::fs::read("/proc/meminfo").ok()?).ok()?;
+    let (_, rest) = meminfo.split_once("MemAvailable:")?;
+    Some(rest.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+fn check_size(device: &dyn BlockDevice, size: u32) -> Result<(), Failure> {
     let fits = device
         .info()
         .check_read(0, size as usize)
         .map_err(|error| error.to_string());
     fits.and_then(|()| (size > 0).then_some(()).ok_or_else(|| "it is 0".to_owned()))
-        .map_err(|cause| Failure::Usage(format!("--size does not suit the device: {cause}")))?;
+        .map_err(|cause| Failure::Usage(format!("--size does not suit the device: {cause}")))
+}
+
+fn measure(device: &dyn BlockDevice, options: &Options) -> Result<Report, Failure> {
+    let (runtime, size) = (rmi::Handle::current(), options.size);
+    check_size(device, size)?;
     let threads = runtime.reactors() * usize::from(options.depth);
     let (is_over, started) = (&AtomicBool::new(false), Instant::now());
     let (outcomes, seconds) = rmi::scope(|s| {
