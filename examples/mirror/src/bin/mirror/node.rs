@@ -23,7 +23,8 @@ pub struct Options {
     /// Where the other node listens
     #[arg(long, value_name = "HOST:PORT")]
     peer: String,
-    /// A secret of 16 bytes or more that both nodes have; needed beyond loopback
+    /// A secret of 16 bytes or more that both nodes have; needed beyond loopback. If the file is
+    /// text, white space at its ends does not count
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
     /// auto, tcp or verbs
@@ -75,11 +76,7 @@ impl Options {
         if let Some(path) = &self.key_file {
             let key = rmi::fs::read(path)
                 .with_context(|| format!("could not read {}", path.display()))?;
-            node = node.key(
-                key.strip_prefix(b"\xEF\xBB\xBF")
-                    .unwrap_or(&key)
-                    .trim_ascii(),
-            );
+            node = node.key(key_in(&key));
         }
         if let Some(device) = &self.device {
             node = node.port(Port::new(device));
@@ -99,8 +96,27 @@ impl Options {
     }
 }
 
+/// Drops what an editor may put around a key that is text.
+fn key_in(file: &[u8]) -> &[u8] {
+    match str::from_utf8(file) {
+        Ok(text) => text.trim_start_matches('\u{feff}').trim_ascii().as_bytes(),
+        Err(_) => file,
+    }
+}
+
 fn seconds(name: &str, value: Option<f64>) -> Result<Option<Duration>> {
     let is_valid = value.is_none_or(|value| (0.5..=3600.0).contains(&value));
     ensure!(is_valid, "the {name} must be from 0.5 to 3600 seconds");
     Ok(value.map(Duration::from_secs_f64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::key_in;
+
+    #[test]
+    fn only_a_key_that_is_text_is_trimmed() {
+        assert_eq!(key_in("\u{feff}a secret\r\n".as_bytes()), b"a secret");
+        assert_eq!(key_in(b" \xFF\n"), b" \xFF\n");
+    }
 }
