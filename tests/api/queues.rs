@@ -17,7 +17,7 @@ macro_rules! for_both {
             #[test]
             fn messages_keep_their_order_wherever_the_ends_are() {
                 run(2, || {
-                    for capacity in [0, 1, 3, 64, 1000] {
+                    for capacity in [0, 1, 2, 3, 6, 14, 15, 64, 1000] {
                         for place in 0..3 {
                             let (mut sender, receiver) = $bounded(capacity);
                             let send = move || (0..3000).try_for_each(|n| sender.send(n));

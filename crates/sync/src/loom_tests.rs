@@ -64,6 +64,16 @@ macro_rules! queue_tests {
                 }
             }
 
+            #[test]
+            fn messages_go_round_a_queue_of_two_in_order() {
+                check(2, || {
+                    let (mut sender, receiver) = $bounded(2);
+                    let sending = thread::spawn(move || (0..5).try_for_each(|n| sender.send(n)));
+                    assert!(on_reactor(move || receiver.into_iter().eq(0..5)));
+                    assert_eq!(sending.join().unwrap(), Ok(()));
+                });
+            }
+
             /// At capacity 1, five messages go round an `spsc` ring and its spare slots.
             #[test]
             fn a_send_that_races_with_the_receivers_drop_keeps_its_message_whole() {

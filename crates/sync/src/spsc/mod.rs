@@ -24,8 +24,8 @@ use ring::End;
 
 /// Makes a queue that holds up to `capacity` messages, and allocates room for them.
 ///
-/// A receiver that is parked in [`recv`](Receiver::recv) counts as having taken the next message, so
-/// `capacity` more may follow that one. Up to capacity 8, there is room for at least two more.
+/// A receiver that is parked in [`recv`](Receiver::recv) may count as having taken the next message,
+/// so up to `capacity + 1` sends can succeed before it runs.
 ///
 /// With capacity 0, a send and a receive wait for each other, and are no faster than in
 /// [`queue::bounded`].
