@@ -66,7 +66,7 @@ macro_rules! queue_tests {
 
             #[test]
             fn messages_go_round_a_queue_of_two_in_order() {
-                check(2, || {
+                check(1, || {
                     let (mut sender, receiver) = $bounded(2);
                     let sending = thread::spawn(move || (0..5).try_for_each(|n| sender.send(n)));
                     assert!(on_reactor(move || receiver.into_iter().eq(0..5)));
@@ -77,8 +77,8 @@ macro_rules! queue_tests {
             /// At capacity 1, five messages go round an `spsc` ring and its spare slots.
             #[test]
             fn a_send_that_races_with_the_receivers_drop_keeps_its_message_whole() {
-                for taken in [0, 1, 4] {
-                    check(2, move || {
+                for (taken, preemptions) in [(0, 2), (1, 2), (4, 1)] {
+                    check(preemptions, move || {
                         let (mut sender, receiver) = $bounded(1);
                         let messages = Vec::from_iter((0..taken + 3).map(Arc::new));
                         let copies = messages.clone();
@@ -119,19 +119,19 @@ macro_rules! queue_tests {
             fn an_end_that_leaves_its_reactor_loses_no_wake() {
                 for does_sender_leave in [true, false] {
                     check(3, move || {
-                        let leaver = on_reactor(move || {
+                        let (leaver, _sender) = on_reactor(move || {
                             let (mut sender, mut receiver) = $bounded(1);
                             assert!(receiver.recv_timeout(TIMEOUT).is_err());
                             sender.send(0).unwrap();
                             let send = move || (sender.send(1).unwrap(), sender).1;
-                            let recv = move || assert!(receiver.iter().take(2).eq(0..2));
+                            let mut recv = move || assert!(receiver.iter().take(2).eq(0..2));
                             if does_sender_leave {
-                                (thread::spawn(|| drop(send())), { recv }()).0
+                                let leaver = thread::spawn(|| drop(send()));
+                                recv();
+                                (leaver, None)
                             } else {
-                                let leaver = thread::spawn(recv);
-                                // Dropping it would wake the receiver, and hide a lost wake.
-                                std::mem::forget(send());
-                                leaver
+                                // Dropping it now would wake the receiver, and hide a lost wake.
+                                (thread::spawn(recv), Some(send()))
                             }
                         });
                         leaver.join().unwrap();

@@ -11,11 +11,10 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
-use rmi_runtime::raw::model::{AtomicBool, AtomicUsize, UnsafeCell};
+use rmi_runtime::raw::model::{Arc, AtomicBool, AtomicUsize, UnsafeCell};
 use rmi_runtime::raw::{Monitor, Wait, may_park, prefetch, spend};
 
 use crate::queue::{RECEIVERS, RecvTimeoutError, SENDERS, TryRecvError};
@@ -91,7 +90,7 @@ impl<T> Ring<T> {
 
 impl<T> Drop for Ring<T> {
     fn drop(&mut self) {
-        // SAFETY: both ends are gone.
+        // SAFETY: both ends are gone, and the `Arc` orders their last stores before this.
         unsafe { self.discard(usize::MAX) };
     }
 }
