@@ -68,23 +68,22 @@ const fn layout<T>() -> Layout {
     }
 }
 
+/// Room for a `T`. The caller writes it, since a value that is made first would be copied there.
 #[inline(always)]
-pub(super) fn allocate<T>(value: T) -> NonNull<T> {
+pub(super) fn allocate<T>() -> NonNull<T> {
     let spare = || context::with_reactor(|reactor| reactor?.blocks.pop());
     let block = fits::<T>().then(spare).flatten().unwrap_or_else(|| {
         // SAFETY: the layout is at least a block's size, or a block's alignment and a header.
         let new = unsafe { alloc::alloc(layout::<T>()) };
         NonNull::new(new.cast()).unwrap_or_else(|| alloc::handle_alloc_error(layout::<T>()))
     });
-    // SAFETY: the block is unused, and has room for a `T`.
-    unsafe { block.cast().write(value) };
     block.cast()
 }
 
 /// Drops the value and frees its block, even if the drop panics.
 ///
 /// # Safety
-/// The pointer is from [`allocate`], and nothing uses it again.
+/// The pointer is from [`allocate`], its value is written, and nothing uses it again.
 #[inline]
 pub(super) unsafe fn free<T>(value: NonNull<T>) {
     struct Release<T>(NonNull<T>);

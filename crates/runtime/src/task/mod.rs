@@ -143,26 +143,33 @@ impl Task {
         spawned_at: &'static Location<'static>,
         scope: Option<&ScopeState>,
     ) -> (Self, Join<T>) {
-        let named = |name| OnceLock::from(Thread::new(Some(name)));
-        let whole = block::allocate(Whole::<F, T> {
+        let scope = scope.map_or(ptr::null(), ScopeState::enter);
+        let whole = block::allocate::<Whole<F, T>>();
+        let value = Whole {
             head: WithResult {
                 header: Header {
                     actions: &Whole::<F, T>::ACTIONS,
                     spawned_at,
-                    thread: name.map_or_else(OnceLock::new, named),
-                    scope: scope.map_or(ptr::null(), ScopeState::enter),
+                    thread: OnceLock::new(),
+                    scope,
                     terms: UnsafeCell::new(terms),
                     done: Latch::new(Joiner::default()),
                 },
                 result: UnsafeCell::new(None),
             },
             closure: UnsafeCell::new(ManuallyDrop::new(closure)),
-        });
+        };
+        // SAFETY: the block is unused, and has room for the value.
+        unsafe { whole.write(value) };
+        let task = Self(whole.cast());
+        if name.is_some() {
+            task.header().thread.get_or_init(|| Thread::new(name));
+        }
         let join = Join {
             block: whole.cast(),
             result: PhantomData,
         };
-        (Self(whole.cast()), join)
+        (task, join)
     }
 
     #[inline(always)]
