@@ -53,10 +53,13 @@ fn bench_io_measures_a_file_and_does_not_overwrite_it_unasked() {
 }
 
 #[test]
-fn bench_io_refuses_a_disk_that_memory_cannot_hold() {
-    let output = rmi("bench io --memory 1000T");
-    assert_eq!(output.status.code(), Some(2));
-    assert!(stderr(&output).contains("is available"));
+fn bench_io_refuses_a_memory_disk_that_is_too_large_or_empty() {
+    for (size, cause) in [("1000T", "is available"), ("0", "at least one block")] {
+        let output = rmi(&format!("bench io --memory {size}"));
+        let message = stderr(&output);
+        assert_eq!(output.status.code(), Some(2));
+        assert!(message.contains("--memory") && message.contains(cause));
+    }
 }
 
 #[test]

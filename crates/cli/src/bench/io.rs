@@ -125,7 +125,9 @@ fn filled_memory(options: &Options) -> Result<MemoryDevice, Failure> {
             BinaryBytes(available)
         )));
     }
-    let (memory, ones) = (MemoryDevice::new(size, 512)?, vec![1; 1 << 20]);
+    let memory = MemoryDevice::new(size, 512)
+        .map_err(|cause| Failure::Usage(format!("--memory does not suit a disk: {cause}")))?;
+    let ones = vec![1; 1 << 20];
     check_size(&memory, options.size)?;
     for offset in (0..size).step_by(ones.len()) {
         let len = (size - offset).min(ones.len() as u64) as usize;
