@@ -285,6 +285,8 @@ impl Volume {
         // The next epoch is the other node's, even if this one never hears of it again.
         self.replica
             .update(|mine| (mine.state, mine.epoch) = (State::Follower, mine.epoch + 1))?;
+        // The last heartbeat's news would say that neither node is the owner.
+        *self.notes.peer.lock() = "taking over".into();
         session.life.cancel();
         tracing::info!("handed the volume over to {}", self.link.address);
         Ok(())

@@ -152,6 +152,8 @@ fn serve(node: &node::Options, nbd: &Address, cores: Vec<usize>) -> Result<()> {
         true => rmi::Runtime::new()?,
         false => rmi::Runtime::builder().cores(cores).build()?,
     };
+    let _control = rmi::debug::ControlSocket::open(runtime.handle())
+        .inspect_err(|error| tracing::warn!("`rmi dump` and `rmi top` will not work: {error}"));
     runtime.block_on(|| {
         let signals = Signals::new([Signal::Interrupt, Signal::Terminate])?;
         let listener = Listener::bind_addr(nbd)?;

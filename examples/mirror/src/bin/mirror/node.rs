@@ -24,7 +24,7 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT")]
     peer: String,
     /// A secret of 16 bytes or more that both nodes have; needed beyond loopback. If the file is
-    /// text, white space at its ends does not count
+    /// UTF-8, a byte-order mark and white space at its ends do not count
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
     /// auto, tcp or verbs
