@@ -173,9 +173,14 @@ fn a_stuck_reactor_shows_what_holds_it() {
             });
             let is_traced =
                 |it: &&ThreadInfo| it.state == ThreadState::Running && it.backtrace.is_some();
-            let dump = dump_when(|it| {
+            let are_held = |it: &Dump| {
                 it.stuck_reactors == [1, 2] && it.threads.iter().filter(is_traced).count() == 2
-            });
+            };
+            // The first such dump may have begun before the victim did.
+            dump_when(are_held);
+            let dump = dump_when(are_held);
+            IS_HELD.store(false, SeqCst);
+            answer.write(7).unwrap();
             for name in ["hog", "slow"] {
                 assert_mentions(calls(&dump, named(&dump, name)), &["hold_the_core"]);
             }
@@ -184,8 +189,6 @@ fn a_stuck_reactor_shows_what_holds_it() {
                 (victim.waits_for.as_deref(), victim.backtrace),
                 (Some("IVar::read"), None)
             );
-            IS_HELD.store(false, SeqCst);
-            answer.write(7).unwrap();
         });
     });
 }
