@@ -91,3 +91,23 @@ fn pinned_tasks_never_move_when_their_neighbours_do() {
         }
     });
 }
+
+#[test]
+fn tasks_that_cannot_start_do_not_bounce_between_reactors() {
+    let moves = run_with(builder(2).max_threads(101), || {
+        let (gate, started) = (&IVar::new(), &AtomicUsize::new(0));
+        rmi::scope(|s| {
+            // Reactor 1 is idle and so asks for tasks, and has the lead and so passes them on.
+            for _ in 0..100 {
+                s.spawn_on(1, || (started.fetch_add(1, SeqCst), gate.read()));
+            }
+            yield_until(|| started.load(SeqCst) == 100);
+            (0..8).for_each(|_| drop(s.spawn(|| ())));
+            rmi::sleep(SHORT * 20);
+            let reactors = rmi::Handle::current().stats().reactors;
+            gate.write(()).unwrap();
+            reactors.iter().map(|it| it.tasks_moved).sum::<u64>()
+        })
+    });
+    assert!(moves <= 8 * 4, "{moves} moves");
+}

@@ -64,6 +64,10 @@ fn a_dump_says_what_each_thread_waits_for_and_where() {
         let (answer, lock, is_over) = (&IVar::new(), &Mutex::new(()), &AtomicBool::new(false));
         let (_sender, never) = queue::bounded::<()>(0);
         rmi::scope(|s| {
+            let _release = OnDrop(|| {
+                is_over.store(true, SeqCst);
+                answer.write(7).unwrap();
+            });
             let on = |reactor, name: &str| Builder::new().name(name.to_owned()).reactor(reactor);
             on(1, "reader")
                 .spawn_scoped(s, || (lock.lock(), use_stack(), await_the_answer(answer)).2)
@@ -116,8 +120,6 @@ fn a_dump_says_what_each_thread_waits_for_and_where() {
                     "holds a lock taken at",
                 ],
             );
-            is_over.store(true, SeqCst);
-            answer.write(7).unwrap();
         });
     });
 }
@@ -134,7 +136,11 @@ fn a_full_pool_of_like_threads_is_one_group_and_goes_on_afterwards() {
                     .unwrap()
             };
             let workers = Vec::from_iter((0..16_390).map(start));
-            let dump = dump_when(|it| parked(it) == 16_384 && it.stuck_reactors.is_empty());
+            let is_full = |it: &Dump| parked(it) == 16_384 && it.stuck_reactors.is_empty();
+            // The first such dump may have counted the tasks before the last thread started.
+            dump_when(is_full);
+            let dump = dump_when(is_full);
+            answer.write(7).unwrap();
             assert!(dump.threads.iter().all(|it| it.backtrace.is_some()));
             let text = dump.to_string();
             assert_mentions(
@@ -149,9 +155,18 @@ fn a_full_pool_of_like_threads_is_one_group_and_goes_on_afterwards() {
                 text.lines().count() < 60 && !text.contains('\x1b'),
                 "{text}"
             );
-            answer.write(7).unwrap();
             assert!(workers.into_iter().all(|it| it.join().unwrap() == 7));
         });
+    });
+}
+
+#[test]
+fn tasks_that_wait_for_a_full_pool_are_counted_though_none_starts() {
+    run_with(builder(1).max_threads(1), || {
+        settle();
+        (0..8).for_each(|_| drop(rmi::spawn(|| ())));
+        settle();
+        assert_eq!(Handle::current().dump().unwrap().waiting_tasks, 8);
     });
 }
 

@@ -55,6 +55,8 @@ impl Reactor {
             }
             self.pace.end_step(self.core.has_credit());
         }
+        // Tasks come and go even when none can start.
+        self.publish_load();
         has_started
     }
 
@@ -65,12 +67,17 @@ impl Reactor {
             if queue.priority != priority || queue.len() == 0 {
                 return None;
             }
-            self.balance(queue);
+            // Tasks that cannot start here cannot elsewhere, and two rules could pass them to and fro.
+            if queue.blocked.is_none() {
+                self.balance(queue);
+            }
             let mut task = queue.pop()?;
             let Terms { held, class, .. } = task.terms_mut();
             match held.acquire(self.shared(), class.as_ref(), |from| self.take_permit(from)) {
                 Ok(()) => {
-                    queue.blocked = None;
+                    if queue.blocked.take().is_some() {
+                        self.balance(queue);
+                    }
                     Some(task)
                 }
                 Err(limit) => {
@@ -182,6 +189,10 @@ impl Reactor {
             let Some(next) = next else {
                 return held.release(shared, class, self.index);
             };
+            if self.backlog.len() == 0 {
+                // `serve_queues` will not.
+                self.publish_load();
+            }
             task = next;
             task.terms_mut().held = held;
             self.core.spend_credit();
