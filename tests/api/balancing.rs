@@ -60,6 +60,30 @@ fn long_lived_threads_from_one_spawner_are_spread_level() {
 }
 
 #[test]
+fn long_lived_threads_from_pairs_of_pinned_requests_are_spread_level() {
+    let on_second = run(2, || {
+        let (gate, started) = (&IVar::new(), &AtomicUsize::new(0));
+        let on_second = &AtomicUsize::new(0);
+        let stay = || {
+            on_second.fetch_add(here(), SeqCst);
+            started.fetch_add(1, SeqCst);
+            gate.read();
+        };
+        rmi::scope(|s| {
+            for pairs in 1..=300 {
+                (0..2).for_each(|_| drop(s.spawn_on(1, move || drop(s.spawn(stay)))));
+                // Reactor 0 stays busy, and so never asks.
+                yield_until(|| started.load(SeqCst) == 2 * pairs);
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            gate.write(()).unwrap();
+        });
+        on_second.load(SeqCst)
+    });
+    assert!((260..=340).contains(&on_second), "{on_second} of 600");
+}
+
+#[test]
 fn a_chain_of_threads_stays_together_in_long_level_runs() {
     fn link(left: usize) -> Vec<usize> {
         let mut rest = match left {
@@ -102,12 +126,39 @@ fn tasks_that_cannot_start_do_not_bounce_between_reactors() {
                 s.spawn_on(1, || (started.fetch_add(1, SeqCst), gate.read()));
             }
             yield_until(|| started.load(SeqCst) == 100);
-            (0..8).for_each(|_| drop(s.spawn(|| ())));
+            (0..2).for_each(|_| drop(s.spawn(|| ())));
             rmi::sleep(SHORT * 20);
             let reactors = rmi::Handle::current().stats().reactors;
             gate.write(()).unwrap();
             reactors.iter().map(|it| it.tasks_moved).sum::<u64>()
         })
     });
-    assert!(moves <= 8 * 4, "{moves} moves");
+    assert!(moves <= 2 * 4, "{moves} moves");
+}
+
+#[test]
+fn two_tasks_that_waited_for_room_are_shared_with_an_idle_reactor() {
+    let are_shared = || {
+        let (gate, started) = (&IVar::new(), &AtomicUsize::new(0));
+        rmi::scope(|s| {
+            // These fill the pool, and keep reactor 1 from asking.
+            let hold = || {
+                started.fetch_add(1, SeqCst);
+                yield_until(|| gate.try_read().is_some());
+            };
+            let holders = [s.spawn_on(1, hold), s.spawn_on(1, hold)];
+            yield_until(|| started.load(SeqCst) == 2);
+            let pair = [s.spawn(here), s.spawn(here)];
+            rmi::sleep(SHORT);
+            // Reactor 0 is held until there is room for both.
+            gate.write(()).unwrap();
+            while !holders.iter().all(|it| it.is_finished()) {
+                std::thread::yield_now();
+            }
+            std::thread::sleep(SHORT);
+            pair.map(|it| it.join().unwrap()) == [0, 1]
+        })
+    };
+    let runtime = || builder(2).max_threads(3);
+    assert!((0..50).any(|_| run_with(runtime(), are_shared)));
 }

@@ -88,9 +88,15 @@ impl Reactor {
     /// Rules 2 and 3, before a task of `queue` starts.
     #[inline(always)]
     pub(super) fn balance(&self, queue: &mut Queue) {
+        self.balance_among(queue.len(), queue);
+    }
+
+    /// The same, where `waiting` may count a task that has just left `queue`.
+    #[inline(always)]
+    pub(super) fn balance_among(&self, waiting: usize, queue: &mut Queue) {
         if queue.movable() > 0 {
-            if queue.len() > 1 && self.shared().board.has_askers() {
-                self.answer_asker(queue);
+            if waiting > 1 && self.shared().board.has_askers() {
+                self.answer_asker(queue, waiting / 2);
             }
             if self.threads.get() >= self.level_at.get() {
                 self.level(queue);
@@ -99,9 +105,9 @@ impl Reactor {
     }
 
     #[inline(never)]
-    fn answer_asker(&self, queue: &mut Queue) {
+    fn answer_asker(&self, queue: &mut Queue, count: usize) {
         if let Some(asker) = self.answer(usize::MAX) {
-            self.give(queue, queue.len() / 2, asker);
+            self.give(queue, count, asker);
         }
     }
 

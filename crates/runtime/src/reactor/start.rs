@@ -76,7 +76,7 @@ impl Reactor {
             match held.acquire(self.shared(), class.as_ref(), |from| self.take_permit(from)) {
                 Ok(()) => {
                     if queue.blocked.take().is_some() {
-                        self.balance(queue);
+                        self.balance_among(queue.len() + 1, queue);
                     }
                     Some(task)
                 }
