@@ -94,6 +94,7 @@ fn a_client_that_sits_on_memory_is_dropped_when_another_needs_it() {
         assert_served(&mut other);
         assert_eq!(rig.server.connections(), 2);
         assert!(other.read(1 << 20, 1 << 20).unwrap() == vec![0; 1 << 20]);
+        rig.wait_for_connections(1);
         assert!(hoarder.bytes_until_hang_up() < LONGEST);
     }
 }

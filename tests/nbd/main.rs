@@ -1,8 +1,10 @@
 //! The NBD server, against a client that can misbehave. `crates/cli/tests/serve` has the real ones.
 
+mod access;
 mod fuzz_corpus;
 mod handshake;
 mod limits;
+mod pieces;
 mod requests;
 mod rig;
 mod session;

@@ -34,4 +34,5 @@ pub mod raw {
     pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
     pub use crate::control::open_diagnostics;
     pub use crate::fs::helpers::off_reactor;
+    pub use crate::net::local_users::LocalUsers;
 }

@@ -1,4 +1,4 @@
-//! Accepting connections, and refusing those that there is no room for.
+//! Accepting connections, and refusing strangers and those that there is no room for.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,7 +11,7 @@ use rmi_sync::WaitGroup;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::shared::Shared;
-use super::stream::Stream;
+use super::stream::{Stream, is_hang_up};
 use super::{Listener, connection};
 
 /// Counts one connection until it is dropped.
@@ -54,7 +54,10 @@ pub(super) fn accept_until_stopped(server: &Arc<Shared>, listener: &Listener, gr
                         ))
                     }
                 };
-                if let Err(error) = admitted {
+                if let Err(error) = admitted
+                    && !is_hang_up(&error)
+                    && !rmi_io::is_cancellation(&error)
+                {
                     server
                         .warnings
                         .warn(format_args!("refused the NBD client {client}: {error}"));
@@ -74,6 +77,8 @@ pub(super) fn accept_until_stopped(server: &Arc<Shared>, listener: &Listener, gr
 
 /// Starts the connection on the reactor that has the fewest.
 fn admit(server: &Arc<Shared>, stream: Stream, client: &str, group: &WaitGroup) -> io::Result<()> {
+    // First, so that strangers take up no room.
+    server.access.check(&stream)?;
     let most = server.limits.connections;
     if server.open_connections() >= most {
         return Err(io::Error::other(format!(

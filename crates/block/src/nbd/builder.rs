@@ -2,18 +2,19 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rmi_runtime::{CancelToken, Class, Error, Handle};
 use rmi_sync::{Mutex, Semaphore};
 
+use super::access::Access;
 use super::shared::{Export, LONGEST_PAYLOAD, Limits, Shared, Warnings};
 use super::wire::LONGEST_NAME;
-use super::{Listener, Server};
+use super::{Listener, Server, User};
 use crate::block::BlockDevice;
 
-/// The settings of a [`Server`]. None of its calls parks.
+/// The settings of a [`Server`]. Only [`start`](Self::start) parks.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerBuilder {
@@ -21,6 +22,8 @@ pub struct ServerBuilder {
     limits: Limits,
     max_connections: Option<usize>,
     runtime: Option<Handle>,
+    users: Vec<User>,
+    allows_anyone: bool,
 }
 
 fn invalid(message: String) -> io::Error {
@@ -41,6 +44,8 @@ impl ServerBuilder {
             limits,
             max_connections: None,
             runtime: None,
+            users: Vec::new(),
+            allows_anyone: false,
         }
     }
 
@@ -64,6 +69,20 @@ impl ServerBuilder {
         self
     }
 
+    /// Admits this user's processes too. By default only the server's own user and root may
+    /// connect, on loopback TCP as on a Unix socket.
+    pub fn allow_user(mut self, user: impl Into<User>) -> Self {
+        self.users.push(user.into());
+        self
+    }
+
+    /// Admits whoever can reach the listener, and lets it listen beyond loopback. Data is neither
+    /// encrypted nor signed.
+    pub fn allow_unauthenticated(mut self, allow: bool) -> Self {
+        self.allows_anyone = allow;
+        self
+    }
+
     /// Runs the server on `runtime`, and not on the caller's.
     pub fn runtime(mut self, runtime: &Handle) -> Self {
         self.runtime = Some(runtime.clone());
@@ -84,7 +103,8 @@ impl ServerBuilder {
     }
 
     /// The memory for request data that all connections share, beyond 256 KiB that each has to
-    /// itself. A request that finds none waits. The default is 256 MiB, and the least is 32 MiB.
+    /// itself. A request that finds none is served in pieces of that size. The default is 256 MiB,
+    /// and the least is 32 MiB.
     pub fn max_bytes_in_flight(mut self, bytes: usize) -> Self {
         self.limits.bytes_in_flight = bytes;
         self
@@ -96,17 +116,19 @@ impl ServerBuilder {
         self
     }
 
-    /// A client whose transfer falls this far behind a MiB a second is dropped, if others are
-    /// waiting for its memory or the server is stopping. The default is 2 seconds.
+    /// A client whose transfer falls this far behind a MiB a second is dropped, if others have
+    /// been short of the memory that it holds, or the server is stopping. The default is 2 seconds.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.limits.stall = timeout;
         self
     }
 
-    /// Starts serving on `listener`.
+    /// Starts serving on `listener`. Parks until the server runs.
     ///
     /// # Errors
-    /// If a setting or an export is invalid, or the caller is on no runtime and has named none.
+    /// If a setting or an export is invalid, or the caller is on no runtime and has named none. If
+    /// the listener is not [local](Listener::is_local), and unauthenticated clients are not allowed.
+    /// If a reactor has no memory for a connection.
     #[track_caller]
     pub fn start(self, listener: Listener) -> io::Result<Server> {
         let runtime = self.runtime.clone().or_else(Handle::try_current);
@@ -127,6 +149,7 @@ impl ServerBuilder {
             .reserve(16.min(threads / 16));
         let shared = Shared {
             exports: self.exports,
+            access: Access::new(&listener, &self.users, self.allows_anyone)?,
             limits,
             connection_class: Class::builder("nbd connections").build(&runtime)?,
             request_class: requests.build(&runtime)?,
@@ -134,7 +157,7 @@ impl ServerBuilder {
                 .map(|_| AtomicUsize::new(0))
                 .collect(),
             memory: Semaphore::new(limits.bytes_in_flight.min(Semaphore::MAX_PERMITS)),
-            waiting_for_memory: AtomicUsize::new(0),
+            shortages: AtomicU64::new(0),
             stop: CancelToken::new(),
             abort: CancelToken::new(),
             grace: Mutex::new(None),

@@ -11,9 +11,9 @@ use rmi_runtime::{Builder, CancelToken, Class};
 use super::accept::Seat;
 use super::handshake::{negotiate, violation};
 use super::inbox::Inbox;
-use super::ledger::{Charge, Ledger, Transfer};
+use super::ledger::{ALLOWANCE, Charge, Ledger, Transfer};
 use super::outbox::{Outbox, Reply, send_replies};
-use super::request::{Job, refusal};
+use super::request::{Job, perform, refusal};
 use super::shared::{Export, LONGEST_PAYLOAD, Shared};
 use super::stream::{Stream, is_hang_up};
 use super::wire::error::{ENOMEM, ESHUTDOWN};
@@ -116,6 +116,14 @@ fn receive_requests(connection: &Rc<Connection>, inbox: &mut Inbox<'_>) -> io::R
 
 fn start(connection: &Rc<Connection>, inbox: &mut Inbox<'_>, request: Request) -> io::Result<()> {
     let (server, charge) = (connection.server(), connection.admit(request.data_len()));
+    if charge.needs_pieces(request.payload_len()) {
+        let outcome = write_in_pieces(connection, inbox, &request);
+        match outcome {
+            Ok(error) => connection.answer(&request, error, charge),
+            Err(_) => connection.ledger.release(server, charge),
+        }
+        return outcome.map(drop);
+    }
     let Ok(mut payload) = IoBuf::try_unzeroed(request.payload_len()) else {
         return refuse(connection, inbox, &request, ENOMEM, charge);
     };
@@ -128,6 +136,40 @@ fn start(connection: &Rc<Connection>, inbox: &mut Inbox<'_>, request: Request) -
     let job = Job::new(Rc::clone(connection), request, charge, payload);
     let thread = connection.thread(&server.request_class);
     thread.spawn_local(move || job.run()).map(drop)
+}
+
+/// Stores each piece of a write before it receives the next. Returns the reply's error.
+fn write_in_pieces(
+    connection: &Connection,
+    inbox: &mut Inbox<'_>,
+    request: &Request,
+) -> io::Result<u32> {
+    // This thread's own token is cancelled as soon as the server begins to stop.
+    let call = |request: &Request, payload| {
+        let outcome = connection
+            .abort
+            .run(|| perform(connection, request, payload));
+        outcome.err().unwrap_or(0)
+    };
+    let (mut rest, mut error) = (Some(*request), 0);
+    while let Some(left) = rest {
+        let piece;
+        (piece, rest) = left.split(ALLOWANCE);
+        let payload = (error == 0).then(|| IoBuf::try_unzeroed(piece.payload_len()));
+        let Some(Ok(mut payload)) = payload else {
+            inbox.skip_payload(left.payload_len())?;
+            return Ok(if error == 0 { ENOMEM } else { error });
+        };
+        inbox.read_payload(&mut payload)?;
+        if connection.is_broken() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        error = call(&piece, payload);
+    }
+    if error == 0 && request.has_fua() {
+        error = call(&request.as_flush(), IoBuf::default());
+    }
+    Ok(error)
 }
 
 /// Some clients cannot take a reply before they have sent the whole request, so it comes last.
@@ -144,12 +186,7 @@ fn refuse(
     } else {
         Ok(false)
     };
-    let (header, data) = (wire::reply(request.cookie, error), IoBuf::default());
-    connection.outbox.push(Reply {
-        header,
-        data,
-        charge,
-    });
+    connection.answer(request, error, charge);
     match is_in_step? {
         true => Ok(()),
         false => Err(violation(format!(
@@ -165,6 +202,16 @@ impl Connection {
 
     fn admit(&self, len: usize) -> Charge {
         self.ledger.admit(self.server(), len)
+    }
+
+    /// Queues a reply that has no data.
+    fn answer(&self, request: &Request, error: u32, charge: Charge) {
+        self.outbox.push(Reply {
+            header: wire::reply(request.cookie, error),
+            data: IoBuf::default(),
+            rest: None,
+            charge,
+        });
     }
 
     fn thread(&self, class: &Class) -> Builder {

@@ -13,7 +13,7 @@ use super::stream::is_our_timeout;
 use super::unsent::unsent_bytes;
 use super::wire::Request;
 
-const CAPACITY: usize = 128 << 10;
+pub(super) const CAPACITY: usize = 128 << 10;
 
 pub(super) struct Inbox<'a> {
     connection: &'a Connection,

@@ -1,8 +1,8 @@
 //! What one connection has in flight, and when it must wait.
 //!
-//! A connection has a small allowance of its own, so its small requests advance whatever other
-//! clients do. For more it borrows from the server. A client that sits on borrowed memory while
-//! others wait for it is dropped.
+//! A connection has a small allowance of its own, and borrows from the server for more. It never
+//! waits for what other connections hold: when it cannot borrow, a long request passes through the
+//! allowance in pieces. A client that sits on borrowed memory while others are short is dropped.
 
 use std::cell::Cell;
 use std::io;
@@ -10,11 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rmi_io::IoBuf;
-use rmi_runtime::raw::{Monitor, Wait, now};
+use rmi_runtime::raw::{Monitor, Wait, deadline_after, now};
 
 use super::shared::{LONGEST_PAYLOAD, Shared};
 
-const ALLOWANCE: usize = 256 << 10;
+/// Also the size of a piece, so it is a multiple of every block size.
+pub(super) const ALLOWANCE: usize = 256 << 10;
 const MOST_BORROWED: usize = 2 * LONGEST_PAYLOAD;
 
 /// How often a transfer that is not moving is looked at.
@@ -28,11 +29,20 @@ pub(super) enum Charge {
     Borrowed(usize),
 }
 
+impl Charge {
+    /// Whether a request with `len` bytes of data has been given too little to hold them at once.
+    pub(super) fn needs_pieces(self, len: usize) -> bool {
+        matches!(self, Self::Own(bytes) if bytes < len)
+    }
+}
+
 pub(super) struct Ledger {
     requests: Cell<usize>,
     own: Cell<usize>,
     borrowed: Cell<usize>,
-    is_waiting_to_borrow: Cell<bool>,
+    /// The server's shortages that this connection is not to blame for: its own, and those from
+    /// before it began to borrow or last gave something back.
+    excused_shortages: Cell<u64>,
     released: Monitor<()>,
 }
 
@@ -42,7 +52,7 @@ impl Ledger {
             requests: Cell::new(0),
             own: Cell::new(0),
             borrowed: Cell::new(0),
-            is_waiting_to_borrow: Cell::new(false),
+            excused_shortages: Cell::new(0),
             released: Monitor::new(()),
         }
     }
@@ -56,15 +66,19 @@ impl Ledger {
             len.next_power_of_two().max(IoBuf::ALIGNMENT)
         };
         loop {
-            if self.requests.get() < server.limits.requests_per_connection
-                && let Some(charge) = self.find_memory(server, bytes)
-            {
-                self.requests.update(|requests| requests + 1);
-                return charge;
+            let mut deadline = None;
+            if self.requests.get() < server.limits.requests_per_connection {
+                if let Some(charge) = self.find_memory(server, bytes) {
+                    self.requests.update(|requests| requests + 1);
+                    return charge;
+                }
+                // Other connections do not say when they give memory back.
+                if self.may_borrow(bytes) {
+                    deadline = deadline_after(GLANCE);
+                }
             }
-            self.released
-                .lock()
-                .wait(0, 0, &Wait::new(&"the replies to earlier NBD requests"));
+            let wait = Wait::new(&"the replies to earlier NBD requests").until(deadline);
+            self.released.lock().wait(0, 0, &wait);
         }
     }
 
@@ -74,22 +88,42 @@ impl Ledger {
             self.own.update(|own| own + bytes);
             return Some(Charge::Own(bytes));
         }
-        if self.borrowed.get() + bytes > MOST_BORROWED {
+        if !self.may_borrow(bytes) {
             return None;
         }
-        match server.memory.try_acquire_many(bytes) {
-            Some(permits) => permits.forget(),
-            None if bytes <= ALLOWANCE => return None,
-            None => {
-                server.waiting_for_memory.fetch_add(1, Relaxed);
-                self.is_waiting_to_borrow.set(true);
-                server.memory.acquire_many(bytes).forget();
-                self.is_waiting_to_borrow.set(false);
-                server.waiting_for_memory.fetch_sub(1, Relaxed);
-            }
+        if self.borrow(server, bytes) {
+            return Some(Charge::Borrowed(bytes));
         }
+        server.shortages.fetch_add(1, Relaxed);
+        self.excused_shortages.update(|excused| excused + 1);
+        // Pieces are the last resort, for a connection that has nothing to give back.
+        (self.own.get() + self.borrowed.get() == 0).then(|| {
+            self.own.set(ALLOWANCE);
+            Charge::Own(ALLOWANCE)
+        })
+    }
+
+    fn may_borrow(&self, bytes: usize) -> bool {
+        self.borrowed.get() + bytes <= MOST_BORROWED
+    }
+
+    /// The last quarter of the server's memory is for connections that have borrowed nothing yet.
+    fn borrow(&self, server: &Shared, bytes: usize) -> bool {
+        if self.borrowed.get() == 0 {
+            self.excuse_shortages(server);
+        } else if server.memory.available_permits() < bytes + server.limits.bytes_in_flight / 4 {
+            return false;
+        }
+        let Some(permits) = server.memory.try_acquire_many(bytes) else {
+            return false;
+        };
+        permits.forget();
         self.borrowed.update(|borrowed| borrowed + bytes);
-        Some(Charge::Borrowed(bytes))
+        true
+    }
+
+    fn excuse_shortages(&self, server: &Shared) {
+        self.excused_shortages.set(server.shortages.load(Relaxed));
     }
 
     pub(super) fn release(&self, server: &Shared, charge: Charge) {
@@ -98,20 +132,20 @@ impl Ledger {
             Charge::Borrowed(bytes) => {
                 self.borrowed.update(|borrowed| borrowed - bytes);
                 server.memory.add_permits(bytes);
+                self.excuse_shortages(server);
             }
         }
         self.requests.update(|requests| requests - 1);
         self.released.lock().wake_all(0);
     }
 
-    /// Fails if `transfer` is too slow, and somebody is waiting for this connection.
+    /// Fails if `transfer` is too slow, and that is at the cost of others.
     pub(super) fn check_pace(&self, server: &Shared, transfer: &Transfer) -> io::Result<()> {
-        let own_wait = usize::from(self.is_waiting_to_borrow.get());
-        let is_wanted =
-            self.borrowed.get() > 0 && server.waiting_for_memory.load(Relaxed) > own_wait;
+        let is_wanted = self.borrowed.get() > 0
+            && server.shortages.load(Relaxed) > self.excused_shortages.get();
         let cause = match server.stop.is_cancelled() {
             true => "the server was stopping",
-            false if is_wanted => "others waited for its memory",
+            false if is_wanted => "others were short of its memory",
             false => return Ok(()),
         };
         match transfer.lag() > server.limits.stall {

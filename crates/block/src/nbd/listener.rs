@@ -1,6 +1,7 @@
 //! A listening socket of either family.
 
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::net::IpAddr;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, path};
@@ -17,7 +18,7 @@ use super::stream::Stream;
 #[derive(Debug)]
 pub struct Listener {
     /// Declared first, so that the name goes while the socket still keeps others from taking it.
-    _name: Option<SocketName>,
+    name: Option<SocketName>,
     socket: Socket,
     address: Address,
 }
@@ -35,11 +36,16 @@ struct SocketName {
     inode: u64,
 }
 
+impl SocketName {
+    fn is_ours(&self) -> bool {
+        let found = fs::symlink_metadata(&self.path);
+        found.is_ok_and(|found| found.ino() == self.inode && found.file_type().is_socket())
+    }
+}
+
 impl Drop for SocketName {
     fn drop(&mut self) {
-        let is_ours =
-            |found: fs::Metadata| found.ino() == self.inode && found.file_type().is_socket();
-        if fs::symlink_metadata(&self.path).is_ok_and(is_ours) {
+        if self.is_ours() {
             drop(fs::remove_file(&self.path));
         }
     }
@@ -90,13 +96,34 @@ impl Listener {
         Ok(Self {
             address: Address::Unix(if fits(&path) { &path } else { given }.to_owned()),
             socket: Socket::Unix(socket),
-            _name: Some(SocketName { path, inode }),
+            name: Some(SocketName { path, inode }),
         })
     }
 
     /// Where it listens, with the port that it got.
     pub fn address(&self) -> &Address {
         &self.address
+    }
+
+    /// Whether only this machine can reach it. Otherwise a server needs
+    /// [`allow_unauthenticated`](super::ServerBuilder::allow_unauthenticated).
+    pub fn is_local(&self) -> bool {
+        let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+        match &self.address {
+            Address::Unix(_) => true,
+            Address::Tcp(bound, _) => bound.parse().is_ok_and(is_loopback),
+        }
+    }
+
+    /// Sets the permissions of the socket's file, if this listener made one. Blocks.
+    pub(super) fn set_mode(&self, mode: u32) -> io::Result<()> {
+        let Some(name) = self.name.as_ref().filter(|name| name.is_ours()) else {
+            return Ok(());
+        };
+        fs::set_permissions(&name.path, fs::Permissions::from_mode(mode)).map_err(|error| {
+            let message = format!("could not set the mode of {}: {error}", self.address);
+            io::Error::new(error.kind(), message)
+        })
     }
 
     /// Also returns a name for the client.
@@ -142,14 +169,14 @@ impl TryFrom<TcpListener> for Listener {
         listener.set_nonblocking(false)?;
         let address = listener.local_addr()?.into();
         Ok(Self {
-            _name: None,
+            name: None,
             socket: Socket::Tcp(listener),
             address,
         })
     }
 }
 
-/// The socket must have a path, which is left in place.
+/// The socket must have a path, which is left in place with its permissions.
 impl TryFrom<UnixListener> for Listener {
     type Error = io::Error;
 
@@ -159,7 +186,7 @@ impl TryFrom<UnixListener> for Listener {
         let nameless = || io::Error::new(io::ErrorKind::InvalidInput, "the socket has no path");
         let address = Address::Unix(path.ok_or_else(nameless)?);
         Ok(Self {
-            _name: None,
+            name: None,
             socket: Socket::Unix(listener),
             address,
         })

@@ -1,7 +1,7 @@
 //! A Network Block Device server for any [`BlockDevice`](crate::block::BlockDevice).
 //!
-//! Each request runs on a thread of its own, so a device is plain blocking code. There is no TLS
-//! and no authentication: whoever can connect can use every export.
+//! Each request runs on a thread of its own, so a device is plain blocking code. By default only
+//! the server's own user and root may connect, over a Unix socket or loopback. There is no TLS.
 //!
 //! ```
 //! # use rmi_runtime as rmi;
@@ -27,6 +27,7 @@
 //                                 '-> `outbox`: one thread, which sends the replies in batches
 
 mod accept;
+mod access;
 mod address;
 mod builder;
 mod connection;
@@ -40,9 +41,13 @@ mod server;
 mod shared;
 mod stream;
 mod unsent;
+mod user;
 pub(crate) mod wire;
 
 pub use address::Address;
 pub use builder::ServerBuilder;
 pub use listener::Listener;
+#[doc(hidden)]
+pub use rmi_io::raw::LocalUsers;
 pub use server::Server;
+pub use user::User;

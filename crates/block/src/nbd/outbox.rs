@@ -11,8 +11,10 @@ use rmi_io::IoBuf;
 use rmi_runtime::raw::{Monitor, Wait};
 
 use super::connection::Connection;
-use super::ledger::{Charge, GLANCE, Transfer};
+use super::ledger::{ALLOWANCE, Charge, GLANCE, Transfer};
+use super::request::perform;
 use super::stream::is_our_timeout;
+use super::wire::Request;
 
 /// A batch holds its memory until all of it has gone, so it ends with the reply that passes this.
 const BATCH_BYTES: usize = 256 << 10;
@@ -21,6 +23,8 @@ const BATCH_REPLIES: usize = 64;
 pub(super) struct Reply {
     pub(super) header: [u8; 16],
     pub(super) data: IoBuf,
+    /// The part of a read in pieces that follows `data`, and has not been read yet.
+    pub(super) rest: Option<Request>,
     pub(super) charge: Charge,
 }
 
@@ -80,6 +84,7 @@ impl Outbox {
         let (mut replies, mut bytes) = (self.replies.borrow_mut(), 0);
         while bytes < BATCH_BYTES
             && batch.len() < BATCH_REPLIES
+            && batch.last().is_none_or(|reply| reply.rest.is_none())
             && let Some(reply) = replies.pop_front()
         {
             bytes += reply.data.len();
@@ -97,6 +102,7 @@ pub(super) fn send_replies(connection: &Connection) {
     while connection.outbox.take_batch(&mut batch) {
         if connection.hears_replies()
             && let Err(error) = send(connection, &batch, &mut transfer)
+                .and_then(|()| send_pieces(connection, &mut batch, &mut transfer))
         {
             connection.fail_to_send(&error);
         }
@@ -119,7 +125,36 @@ fn send(connection: &Connection, batch: &[Reply], transfer: &mut Transfer) -> io
         slices[count] = IoSlice::new(part);
         count += 1;
     }
-    let mut left = &mut slices[..count];
+    send_slices(connection, &mut slices[..count], transfer)
+}
+
+/// Reads and sends the rest of the batch's last reply, if that is a read in pieces.
+fn send_pieces(
+    connection: &Connection,
+    batch: &mut [Reply],
+    transfer: &mut Transfer,
+) -> io::Result<()> {
+    while let Some(reply) = batch.last_mut()
+        && let Some(left) = reply.rest
+    {
+        let piece;
+        (piece, reply.rest) = left.split(ALLOWANCE);
+        reply.data = IoBuf::default();
+        // The header has promised success. The protocol then leaves only a disconnection.
+        reply.data = perform(connection, &piece, IoBuf::default())
+            .map_err(|_| io::Error::other("a read failed after its reply had begun"))?;
+        // The device's time is not held against the client.
+        *transfer = Transfer::default();
+        send_slices(connection, &mut [IoSlice::new(&reply.data)], transfer)?;
+    }
+    Ok(())
+}
+
+fn send_slices(
+    connection: &Connection,
+    mut left: &mut [IoSlice<'_>],
+    transfer: &mut Transfer,
+) -> io::Result<()> {
     loop {
         let moved = match connection.stream.write(left, GLANCE) {
             Err(error) if is_our_timeout(&error) => 0,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rmi_io::IoBuf;
 
 use super::connection::Connection;
-use super::ledger::Charge;
+use super::ledger::{ALLOWANCE, Charge};
 use super::outbox::Reply;
 use super::shared::LONGEST_PAYLOAD;
 use super::wire::error::{EINVAL, ENOSPC, EPERM, ESHUTDOWN};
@@ -43,6 +43,8 @@ pub(super) struct Job {
     charge: Charge,
     /// The payload, and then the reply's data.
     data: IoBuf,
+    /// What is left of a read in pieces, after the first.
+    rest: Option<Request>,
     error: u32,
 }
 
@@ -60,37 +62,19 @@ impl Job {
             request,
             charge,
             data: payload,
+            rest: None,
             error,
         }
     }
 
     pub(super) fn run(mut self) {
-        let (connection, request) = (&*self.connection, &self.request);
-        // The devices may have had their last flush.
-        if connection.abort.is_cancelled() {
-            self.error = ESHUTDOWN;
-            return;
+        let mut request = self.request;
+        if self.charge.needs_pieces(request.data_len()) {
+            (request, self.rest) = request.split(ALLOWANCE);
         }
-        let (device, payload) = (&*connection.export.device, std::mem::take(&mut self.data));
-        let call = AssertUnwindSafe(|| carry_out(device, &connection.info, request, payload));
-        let panicked = |_| Err(Error::new(ErrorKind::Io, "the device panicked"));
-        match panic::catch_unwind(call).unwrap_or_else(panicked) {
+        match perform(&self.connection, &request, std::mem::take(&mut self.data)) {
             Ok(data) => (self.data, self.error) = (data, 0),
-            Err(error) => {
-                self.error = code_of(&error, request);
-                let (
-                    Request {
-                        command,
-                        len,
-                        offset,
-                        ..
-                    },
-                    export,
-                ) = (request, &connection.export);
-                connection.server().warnings.warn(format_args!(
-                    "{command:?} of {len} bytes at {offset} on the export {export:?} failed: {error}"
-                ));
-            }
+            Err(error) => self.error = error,
         }
     }
 }
@@ -101,9 +85,33 @@ impl Drop for Job {
         self.connection.outbox.fulfil(Reply {
             header: wire::reply(self.request.cookie, self.error),
             data: data.unwrap_or_default(),
+            rest: self.rest.filter(|_| self.error == 0),
             charge: self.charge,
         });
     }
+}
+
+/// Calls the device, and returns the reply's data or its error.
+pub(super) fn perform(
+    connection: &Connection,
+    request: &Request,
+    payload: IoBuf,
+) -> Result<IoBuf, u32> {
+    // The devices may have had their last flush.
+    if connection.abort.is_cancelled() {
+        return Err(ESHUTDOWN);
+    }
+    let export = &connection.export;
+    let call = AssertUnwindSafe(|| carry_out(&*export.device, &connection.info, request, payload));
+    let panicked = |_| Err(Error::new(ErrorKind::Io, "the device panicked"));
+    let outcome = panic::catch_unwind(call).unwrap_or_else(panicked);
+    outcome.map_err(|error| {
+        let (command, len, offset) = (request.command, request.len, request.offset);
+        connection.server().warnings.warn(format_args!(
+            "{command:?} of {len} bytes at {offset} on the export {export:?} failed: {error}"
+        ));
+        code_of(&error, request)
+    })
 }
 
 /// Returns the reply's data.

@@ -1,15 +1,17 @@
 //! A running server, and its end.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rmi_runtime::{Builder, CancelToken, JoinHandle};
-use rmi_sync::WaitGroup;
+use rmi_io::IoBuf;
+use rmi_runtime::{Builder, CancelToken, Error, JoinHandle};
+use rmi_sync::{WaitGroup, oneshot};
 
 use super::accept::accept_until_stopped;
 use super::shared::Shared;
-use super::{Address, Listener, ServerBuilder};
+use super::{Address, Listener, ServerBuilder, inbox};
 use crate::block::Durability;
 
 /// A running NBD server.
@@ -31,12 +33,24 @@ impl Server {
 
     #[track_caller]
     pub(super) fn start(shared: Arc<Shared>, listener: Listener) -> io::Result<Self> {
+        prepare_reactors(&shared).map_err(could_not_start)?;
+        let (running, is_running) = oneshot();
         let (address, theirs) = (listener.address().clone(), Arc::clone(&shared));
         let thread = Builder::new()
             .name(format!("nbd server on {address}"))
             .class(&shared.connection_class)
             .cancel_token(&shared.stop)
-            .spawn(move || run(&theirs, listener))?;
+            .spawn(move || {
+                let _ = running.write(());
+                run(&theirs, listener)
+            })?;
+        // A thread gets its stack only when it is about to run, and may then find none.
+        if is_running.read().is_err() {
+            let cause = thread
+                .join()
+                .map_or_else(never_ran, |_| Error::Cancelled.into());
+            return Err(could_not_start(cause));
+        }
         Ok(Self {
             shared,
             address,
@@ -74,6 +88,37 @@ impl Server {
         let outcome = self.thread.take().map_or(Ok(Ok(())), JoinHandle::join);
         outcome.unwrap_or_else(|_| Err(io::Error::other("a device panicked while it was flushed")))
     }
+}
+
+/// Has each reactor take the stack and the buffers that a connection starts with. The pools keep
+/// them, so a server that has started is not one that can only turn clients away.
+fn prepare_reactors(shared: &Shared) -> io::Result<()> {
+    let take_buffers = || {
+        let sizes = [inbox::CAPACITY, IoBuf::ALIGNMENT].into_iter();
+        sizes
+            .map(IoBuf::try_unzeroed)
+            .try_for_each(|it| it.map(drop))
+    };
+    let start = |reactor| {
+        let builder = Builder::new().class(&shared.connection_class);
+        builder.reactor(reactor).spawn(take_buffers)
+    };
+    let threads = Vec::from_iter((0..shared.connections.len()).map(start));
+    let mut threads = threads.into_iter();
+    threads.try_for_each(|thread| thread?.join().map_err(never_ran)?)
+}
+
+/// The error that a thread's join fails with if the thread could not be started.
+fn never_ran(payload: Box<dyn Any + Send>) -> io::Error {
+    match payload.downcast::<Error>() {
+        Ok(error) => (*error).into(),
+        Err(payload) => std::panic::resume_unwind(payload),
+    }
+}
+
+fn could_not_start(cause: io::Error) -> io::Error {
+    let message = format!("could not start the NBD server: {cause}");
+    io::Error::new(cause.kind(), message)
 }
 
 fn run(shared: &Arc<Shared>, listener: Listener) -> io::Result<()> {

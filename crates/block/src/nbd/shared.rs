@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use rmi_runtime::raw::now;
 use rmi_runtime::{CancelToken, Class};
 use rmi_sync::{Mutex, Semaphore};
 
+use super::access::Access;
 use crate::block::{BlockDevice, Info};
 
 /// The longest read or write. The protocol asks every server to take this much.
@@ -46,6 +47,7 @@ pub(super) struct Limits {
 
 pub(super) struct Shared {
     pub(super) exports: Vec<Export>,
+    pub(super) access: Access,
     pub(super) limits: Limits,
     pub(super) connection_class: Class,
     pub(super) request_class: Class,
@@ -53,7 +55,8 @@ pub(super) struct Shared {
     pub(super) connections: Box<[AtomicUsize]>,
     /// A permit for each byte that connections may hold beyond their own allowances.
     pub(super) memory: Semaphore,
-    pub(super) waiting_for_memory: AtomicUsize,
+    /// Counts the times that a connection could not borrow what it asked for.
+    pub(super) shortages: AtomicU64,
     /// Take no new work.
     pub(super) stop: CancelToken,
     /// Give up the work that is left.

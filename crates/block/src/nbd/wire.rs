@@ -244,6 +244,33 @@ impl Request {
         self.flags & Self::FUA != 0
     }
 
+    /// The request for the first `most` bytes, with no flags, and the one for any that are left.
+    pub fn split(&self, most: usize) -> (Self, Option<Self>) {
+        let len = self.len.min(most as u32);
+        let rest = Self {
+            offset: self.offset + u64::from(len),
+            len: self.len - len,
+            ..*self
+        };
+        let first = Self {
+            flags: 0,
+            len,
+            ..*self
+        };
+        (first, (rest.len > 0).then_some(rest))
+    }
+
+    /// A flush with the same cookie.
+    pub fn as_flush(&self) -> Self {
+        Self {
+            command: Command::Flush,
+            flags: 0,
+            cookie: self.cookie,
+            offset: 0,
+            len: 0,
+        }
+    }
+
     pub fn forbids_holes(&self) -> bool {
         self.flags & Self::NO_HOLE != 0
     }

@@ -31,8 +31,10 @@
 
 mod common;
 mod datagram;
+pub(crate) mod local_users;
 mod resolve;
 mod tcp;
+mod tcp_peer;
 mod unix;
 
 pub use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV4, SocketAddrV6};
