@@ -10,7 +10,7 @@ use rmi_testkit::kernel::confined;
 
 use crate::support::*;
 
-fn with_path(test: impl FnOnce(&Path) + Send) {
+pub fn with_path(test: impl FnOnce(&Path) + Send) {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     run(2, || test(&folder.path().join("disk")));
 }
@@ -41,6 +41,26 @@ fn it_conforms_without_io_uring_and_fallocate() {
     });
 }
 
+/// A loop device, which is detached on drop.
+struct Attached(String);
+
+impl Attached {
+    fn to(path: impl AsRef<Path>, options: &[&str]) -> Self {
+        let mut losetup = Command::new("losetup");
+        losetup.args(["-f", "--show"]).args(options);
+        let node = losetup.arg(path.as_ref()).output().unwrap().stdout;
+        let node = String::from_utf8(node).unwrap().trim().to_owned();
+        assert!(node.starts_with("/dev/loop"));
+        Self(node)
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        drop(Command::new("losetup").args(["-d", &self.0]).status());
+    }
+}
+
 #[test]
 #[ignore = "needs root and a loop device; scripts/test runs it"]
 fn needs_loop_device_and_conforms_on_it() {
@@ -49,16 +69,8 @@ fn needs_loop_device_and_conforms_on_it() {
             .unwrap()
             .set_len(10 << 20)
             .unwrap();
-        let losetup = Command::new("losetup")
-            .args(["-f", "--show", "-b", "4096"])
-            .arg(path)
-            .output();
-        let raw = String::from_utf8(losetup.unwrap().stdout)
-            .unwrap()
-            .trim()
-            .to_owned();
-        assert!(raw.starts_with("/dev/loop"));
-        let _detach = OnDrop(|| drop(Command::new("losetup").args(["-d", &raw]).status()));
+        let attached = Attached::to(path, &["-b", "4096"]);
+        let raw = attached.0.clone();
         let options = FileDevice::options();
         for (options, block) in [
             (options.clone().direct(true), 4096),
@@ -72,6 +84,41 @@ fn needs_loop_device_and_conforms_on_it() {
             assert_eq!(FileDevice::open(&raw).unwrap_err().kind(), ErrorKind::Busy);
             conformance::check(&device).assert_passed();
         }
+    });
+}
+
+#[test]
+#[ignore = "needs root and a loop device; scripts/test runs it"]
+fn needs_loop_device_to_keep_writers_off_whatever_it_shows() {
+    with_path(|path| {
+        let assert_busy = |path: &Path, text: &str| {
+            let error = FileDevice::open(path).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Busy);
+            assert_mentions(error, &[text]);
+        };
+        let options = FileDevice::options().create_if_missing(2 << 20);
+        let writer = options.open(path).unwrap();
+        let front = Attached::to(path, &["--sizelimit", "1M"]);
+        assert_busy(front.0.as_ref(), "has it open");
+        drop(writer);
+
+        // The name by which it was attached need not last.
+        let link = path.with_extension("link");
+        std::fs::hard_link(path, &link).unwrap();
+        assert_busy(&link, &front.0);
+        std::fs::remove_file(path).unwrap();
+        assert_busy(&link, &format!("losetup -d {}", front.0));
+        drop(options.read_only(true).open(&link).unwrap());
+
+        let back = Attached::to(&link, &["--offset", "1M"]);
+        drop(FileDevice::open(&back.0).unwrap());
+        let stacked = Attached::to(&back.0, &[]);
+        assert_busy(back.0.as_ref(), &stacked.0);
+        let whole = Attached::to(&link, &[]);
+        assert_busy(front.0.as_ref(), &whole.0);
+
+        drop((whole, stacked, back, front));
+        yield_until(|| FileDevice::open(&link).is_ok());
     });
 }
 
@@ -133,6 +180,15 @@ fn no_refusal_changes_a_file_or_leaves_one() {
             &["neither"],
         );
         assert_eq!(std::fs::read(path).unwrap(), [7; 1000]);
+    });
+}
+
+#[test]
+fn a_new_file_is_for_its_owner_alone() {
+    with_path(|path| {
+        let options = FileDevice::options().create_if_missing(4096);
+        drop(options.open(path).unwrap());
+        assert_eq!(std::fs::metadata(path).unwrap().mode() & 0o777, 0o600);
     });
 }
 

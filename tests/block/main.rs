@@ -3,6 +3,8 @@
 mod conformance;
 mod faulty;
 mod file_device;
+mod file_formats;
+mod file_mishaps;
 mod memory_device;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]

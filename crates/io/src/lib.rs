@@ -33,6 +33,7 @@ pub mod raw {
     pub use crate::buf::registry::{Domain, Region, Registrar, Source};
     pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
     pub use crate::control::open_diagnostics;
+    pub use crate::fs::batch::file_batch;
     pub use crate::fs::helpers::off_reactor;
     pub use crate::net::local_users::LocalUsers;
 }

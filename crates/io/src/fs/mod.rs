@@ -32,6 +32,7 @@
 //! from a pipe ends promptly, but one that has reached a disk ends only when the disk answers.
 
 mod attributes;
+pub(crate) mod batch;
 mod courtesy;
 mod cursor;
 mod file;

@@ -9,8 +9,8 @@ use rmi_runtime::raw::{Wait, assert_may_park, is_os_thread};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
-use super::helpers;
 use super::ring::Ring;
+use super::{batch, helpers};
 use crate::patience::check_cancellation;
 
 /// The most segments in one call.
@@ -30,6 +30,11 @@ pub(super) enum Operation<'a, 'b> {
         offset: u64,
         len: u64,
     },
+}
+
+fn alone_in_batch(outcome: io::Result<usize>) -> io::Result<usize> {
+    batch::begin_next();
+    outcome
 }
 
 impl Operation<'_, '_> {
@@ -69,11 +74,11 @@ impl Operation<'_, '_> {
         }
         loop {
             let outcome = if is_os_thread() || is_simulated() {
-                helpers::call(fd, &mut self, deadline)
+                alone_in_batch(helpers::call(fd, &mut self, deadline))
             } else if let Some(ring) = Ring::if_allowed() {
                 ring.call(fd, &mut self, &wait)
             } else {
-                helpers::call_from_reactor(fd, &mut self, deadline)
+                alone_in_batch(helpers::call_from_reactor(fd, &mut self, deadline))
             };
             match outcome {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -18,6 +18,7 @@ use rmi_runtime::raw::{
 };
 use rmi_runtime::{CancelToken, Error};
 
+use super::batch;
 use super::courtesy::Courtesy;
 use super::operation::{NO_POSITION, Operation};
 use crate::driver::Driver;
@@ -266,6 +267,7 @@ impl Driver for Ring {
             }
         }
         if has_worked {
+            batch::begin_next();
             Activity::Busy
         } else {
             self.courtesy.offer_core();

@@ -1,18 +1,27 @@
 //! A disk in a file, or on a raw device.
 
+mod canary;
+mod format_guard;
+mod formats;
 mod lock;
+mod loops;
 mod open;
 mod probe;
+mod raw_mark;
+mod watch;
 
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::{fmt, io};
 
+use format_guard::FormatGuard;
 pub use open::FileOptions;
 use rmi_io::fs::File;
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use rmi_sync::Mutex;
+use watch::Watch;
 
 use super::device::fill_with_zeroes;
 use super::{BlockDevice, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions};
@@ -22,7 +31,8 @@ use super::{BlockDevice, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptio
 /// It locks the file, so that a writer shares it with no other `FileDevice` and with no writing
 /// QEMU. It never changes the file's size. A flush is an `fdatasync`, which flushes that overlap
 /// share. Once one has failed, all later ones fail, since the kernel may have dropped the data.
-/// Only opening it and its requests park.
+/// Once another program has truncated the file, every request fails with `Offline`. So does every
+/// change and flush once it has been deleted. Only opening it and its requests park.
 ///
 /// ```
 /// # use rmi_block::block::{self, BlockDevice, FileDevice, WriteOptions};
@@ -39,6 +49,10 @@ pub struct FileDevice {
     info: Info,
     /// What direct I/O needs of each segment's address and length, or else 1.
     alignment: usize,
+    /// `None` if the user has said that the file is raw.
+    format_guard: Option<FormatGuard>,
+    /// `None` for a raw device, whose size no write can bring back.
+    watch: Option<Watch>,
     bounces: AtomicU64,
     syncs_begun: AtomicU64,
     /// The number of the latest sync, or how one failed. It is held during a sync.
@@ -60,12 +74,21 @@ impl FileDevice {
         FileOptions::default()
     }
 
-    fn new(file: File, claim: lock::Claim, info: Info, alignment: usize) -> Self {
+    fn new(
+        file: File,
+        claim: lock::Claim,
+        info: Info,
+        alignment: usize,
+        format_guard: Option<FormatGuard>,
+        watch: Option<Watch>,
+    ) -> Self {
         Self {
             file,
             _claim: claim,
             info,
             alignment,
+            format_guard,
+            watch,
             bounces: AtomicU64::new(0),
             syncs_begun: AtomicU64::new(0),
             synced: Mutex::new(Ok(0)),
@@ -89,6 +112,55 @@ impl FileDevice {
     fn flush_if(&self, fua: bool) -> Result<()> {
         if fua { self.flush() } else { Ok(()) }
     }
+
+    #[inline]
+    fn check(&self, look: impl FnOnce(&Watch) -> Result<()>) -> Result<()> {
+        self.watch.as_ref().map_or(Ok(()), look)
+    }
+
+    /// Calls `apply`, which puts `data`, or else zeroes, in a range of the file.
+    #[inline]
+    fn change(
+        &self,
+        (offset, len): (u64, u64),
+        data: Option<Bufs<'_>>,
+        apply: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if len == 0 {
+            return self.check(Watch::verdict_on_changes);
+        }
+        let (file, range) = (self.file.as_fd(), offset..offset + len);
+        let watched = || {
+            self.check(|watch| watch.before_change(file, offset + len))?;
+            let outcome = apply();
+            self.check(|watch| watch.after_change(file)).and(outcome)
+        };
+        match &self.format_guard {
+            Some(guard) if guard.covers(&range) => guard.change(self, range, data, watched),
+            _ => watched(),
+        }
+    }
+
+    /// Syncs the file with `call`, unless a sync with a number above `too_early` has been made.
+    fn sync(&self, call: fn(&File) -> io::Result<()>, too_early: u64) -> Result<()> {
+        let mut synced = self.synced.lock();
+        if synced.as_ref().is_ok_and(|&latest| latest <= too_early) {
+            let number = self.syncs_begun.fetch_add(1, SeqCst) + 1;
+            *synced = call(&self.file).map(|()| number).map_err(|error| {
+                let error = Error::from(error);
+                let is_full = error.kind() == ErrorKind::NoSpace;
+                let kind = if is_full { error.kind() } else { ErrorKind::Io };
+                (kind, error.to_string())
+            });
+        }
+        synced.as_ref().map(drop).map_err(|(kind, cause)| {
+            let message = format!(
+                "syncing the file failed, so writes may be lost: {cause}; check the disk, and \
+                 open the file again"
+            );
+            Error::new(*kind, message)
+        })
+    }
 }
 
 /// Whether the kernel did it, as opposed to not knowing how. A raw device refuses parts of sectors.
@@ -108,25 +180,30 @@ impl BlockDevice for FileDevice {
 
     fn read(&self, offset: u64, mut into: BufsMut<'_>) -> Result<()> {
         self.info.check_read(offset, into.len())?;
-        match self.bounce_buffer(into.as_bufs())? {
-            None => self.file.read_bufs_at(into, offset)?,
-            Some(mut aligned) => {
-                self.file.read_exact_at(&mut aligned, offset)?;
-                into.copy_from_slice(&aligned);
-            }
+        if into.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let outcome = match self.bounce_buffer(into.as_bufs())? {
+            None => self.file.read_bufs_at(into, offset),
+            Some(mut aligned) => {
+                let outcome = self.file.read_exact_at(&mut aligned, offset);
+                outcome.map(|()| into.copy_from_slice(&aligned))
+            }
+        };
+        self.check(|watch| watch.after_read(self.file.as_fd(), outcome.is_err()))?;
+        Ok(outcome?)
     }
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
         self.info.check_write(offset, from.len())?;
-        match self.bounce_buffer(from)? {
-            None => self.file.write_bufs_at(from, offset)?,
-            Some(mut aligned) => {
-                from.copy_to_slice(&mut aligned);
-                self.file.write_all_at(&aligned, offset)?;
-            }
+        let mut aligned = self.bounce_buffer(from)?;
+        if let Some(aligned) = &mut aligned {
+            from.copy_to_slice(aligned);
         }
+        let from = aligned.as_ref().map_or(from, IoBuf::bufs);
+        self.change((offset, from.len() as u64), Some(from), || {
+            Ok(self.file.write_bufs_at(from, offset)?)
+        })?;
         self.flush_if(options.fua)
     }
 
@@ -135,35 +212,26 @@ impl BlockDevice for FileDevice {
             return Ok(());
         }
         // A sync that has already begun may have missed the caller's writes.
-        let too_early = self.syncs_begun.load(SeqCst);
-        let mut synced = self.synced.lock();
-        if synced.as_ref().is_ok_and(|&latest| latest <= too_early) {
-            let number = self.syncs_begun.fetch_add(1, SeqCst) + 1;
-            *synced = self.file.sync_data().map(|()| number).map_err(|error| {
-                let error = Error::from(error);
-                let is_full = error.kind() == ErrorKind::NoSpace;
-                let kind = if is_full { error.kind() } else { ErrorKind::Io };
-                (kind, error.to_string())
-            });
-        }
-        synced.as_ref().map(drop).map_err(|(kind, cause)| {
-            let message = format!(
-                "syncing the file failed, so writes may be lost: {cause}; check the disk, and \
-                 open the file again"
-            );
-            Error::new(*kind, message)
-        })
+        let outcome = self.sync(File::sync_data, self.syncs_begun.load(SeqCst));
+        self.check(|watch| watch.after_sync(self.file.as_fd()))?;
+        outcome
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
         self.info.check_change(offset, len)?;
-        is_done(self.file.punch_hole(offset, len)).map(drop)
+        self.change((offset, len), None, || {
+            is_done(self.file.punch_hole(offset, len)).map(drop)
+        })
     }
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
         self.info.check_change(offset, len)?;
-        let is_zeroed = options.may_discard && is_done(self.file.punch_hole(offset, len))?
-            || is_done(self.file.zero_range(offset, len))?;
+        let mut is_zeroed = false;
+        self.change((offset, len), None, || {
+            is_zeroed = options.may_discard && is_done(self.file.punch_hole(offset, len))?
+                || is_done(self.file.zero_range(offset, len))?;
+            Ok(())
+        })?;
         if !is_zeroed {
             fill_with_zeroes(self, offset, len)?;
         }

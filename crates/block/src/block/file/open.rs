@@ -8,8 +8,10 @@ use std::path::Path;
 use rmi_io::raw::off_reactor;
 use rustix::fs::OFlags;
 
+use super::format_guard::FormatGuard;
 use super::probe::{Facts, probe};
-use super::{FileDevice, lock};
+use super::watch::Watch;
+use super::{FileDevice, lock, loops};
 use crate::block::{DeviceId, Info, Result};
 
 /// How to open a [`FileDevice`]. No option truncates, extends or overwrites an existing file.
@@ -20,6 +22,7 @@ pub struct FileOptions {
     size: Option<u64>,
     read_only: bool,
     direct: bool,
+    raw: bool,
     block_size: Option<u32>,
     id: Option<DeviceId>,
 }
@@ -29,7 +32,8 @@ fn invalid(message: impl Into<String>) -> io::Error {
 }
 
 impl FileOptions {
-    /// Creates a sparse file of `size` bytes if there is none. One that exists must have that size.
+    /// Creates a sparse file of `size` bytes if there is none, for its owner alone to read and
+    /// write. One that exists must have that size.
     pub fn create_if_missing(mut self, size: u64) -> Self {
         self.size = Some(size);
         self
@@ -44,6 +48,14 @@ impl FileOptions {
     /// Bypasses the page cache. A request whose memory is not aligned is then copied.
     pub fn direct(mut self, direct: bool) -> Self {
         self.direct = direct;
+        self
+    }
+
+    /// Says that the file's bytes are the disk's, whatever they look like. By default a file in a
+    /// known format, such as qcow2, is refused, unless its header was written through a
+    /// `FileDevice` that was opened without this option.
+    pub fn raw(mut self, raw: bool) -> Self {
+        self.raw = raw;
         self
     }
 
@@ -64,8 +76,9 @@ impl FileOptions {
     /// Opens and locks `path`. Parks.
     ///
     /// # Errors
-    /// `Busy` if something else has the file, or the raw device is mounted. `InvalidInput` if it is
-    /// empty, is not a whole number of blocks, or is neither a file nor a block device.
+    /// `Busy` if something else has the file, or if it is for writing and is mounted or attached to
+    /// a loop device. `InvalidInput` if it is empty, is not a whole number of blocks, is neither a
+    /// file nor a block device, or is not [raw](Self::raw).
     #[track_caller]
     pub fn open(&self, path: impl AsRef<Path>) -> Result<FileDevice> {
         let path = path.as_ref();
@@ -97,6 +110,9 @@ impl FileOptions {
                     _ => error,
                 })?;
                 let claim = lock::claim(&file, !self.read_only)?;
+                if !self.read_only {
+                    loops::check_unattached(&file)?;
+                }
                 self.finish(file, claim)
             }
             (Ok(_), _) => Err(invalid("it is neither a file nor a block device")),
@@ -106,7 +122,7 @@ impl FileOptions {
                 "it is missing, and a read-only file is not created",
             )),
             (Err(_), Some(size)) => {
-                let file = options.create_new(true).open(path)?;
+                let file = options.create_new(true).mode(0o600).open(path)?;
                 // Nobody else can have a use for the file while it is empty.
                 let created = self.fill_in(file, path, size);
                 created.inspect_err(|_| drop(fs::remove_file(path)))
@@ -139,6 +155,8 @@ impl FileOptions {
                 "it is empty; give it a size first, as with `truncate -s 1G`",
             ));
         }
+        let format_guard = (!self.raw).then(|| FormatGuard::new(&file, size, id));
+        let format_guard = format_guard.transpose()?;
         if let Some(wanted) = self.size.filter(|&wanted| wanted != size) {
             return Err(invalid(format!(
                 "it exists with {size} bytes, not {wanted}, and is never resized; ask for no size, \
@@ -156,6 +174,7 @@ impl FileOptions {
         }
         let info = Info::new(self.id.unwrap_or(id), size, block_size);
         info.validate()?;
+        let watch = (!is_raw).then(|| Watch::new(&file, size)).transpose()?;
         if self.direct {
             let flags = rustix::fs::fcntl_getfl(&file)? | OFlags::DIRECT;
             let refused = |_| invalid("its file system does not support direct I/O");
@@ -167,6 +186,8 @@ impl FileOptions {
             claim,
             info,
             alignment as usize,
+            format_guard,
+            watch,
         ))
     }
 }
