@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 use rmi::block::{BlockDevice, FileDevice, MemoryDevice};
-use rmi::nbd::{Address, Listener, Server};
+use rmi::nbd::{Address, Listener, Server, User};
 use rmi::signal::{Signal, Signals};
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::{Failure, cores, failed, print};
@@ -19,13 +20,15 @@ Examples:
   rmi serve --memory 64M --nbd unix:/tmp/disk.sock
   rmi serve --file disk.img --size 10G --nbd 127.0.0.1:10809
   rmi serve --file /dev/sdb --read-only --direct
+  rmi serve --file disk.img --allow-user libvirt-qemu
 
 It prints the URI for clients, as in: qemu-img info nbd://127.0.0.1:10809
 On SIGTERM, SIGINT or SIGHUP it finishes the requests in flight, flushes and exits. A second signal
-ends it at once. There is no authentication: whoever can connect can use the disk.";
+ends it at once. By default only this user and root may connect, and only from this machine.";
 
 /// How long requests may take once a signal has come.
 const GRACE: Duration = Duration::from_secs(30);
+const LEAST_SPARE_BYTES: usize = 64 << 20;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("disk").required(true)))]
@@ -36,12 +39,21 @@ pub struct Serve {
     /// Serve a file or a raw device, which is never truncated or resized
     #[arg(long, group = "disk", value_name = "PATH")]
     file: Option<PathBuf>,
-    /// Create the file with this size if it is missing
+    /// Create the file with this size and mode 0600 if it is missing
     #[arg(long, conflicts_with = "memory", value_parser = values::size::<u64>)]
     size: Option<u64>,
+    /// Serve the file's own bytes, even if they look like qcow2 or another known format
+    #[arg(long, conflicts_with = "memory")]
+    raw: bool,
     /// Listen on unix:PATH, HOST:PORT, or a PORT of 127.0.0.1
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:10809")]
     nbd: Address,
+    /// Admit this local user too, by name or uid; may be repeated
+    #[arg(long, value_name = "USER")]
+    allow_user: Vec<User>,
+    /// Admit anyone who can connect, with no encryption; needed beyond loopback
+    #[arg(long, conflicts_with = "allow_user")]
+    allow_unauthenticated: bool,
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
@@ -67,6 +79,26 @@ fn block_size(text: &str) -> Result<u32, String> {
         .ok_or_else(|| "write a power of two, up to 64K".to_owned())
 }
 
+/// A server that could not hold the longest request, and some short ones, should not start.
+fn check_spare_memory() -> Result<(), Failure> {
+    let mut probe = Vec::<u8>::new();
+    let outcome = probe.try_reserve_exact(LEAST_SPARE_BYTES);
+    std::hint::black_box(probe);
+    outcome.map_err(|_| with_memory_limit(failed("too little memory is left for requests")))
+}
+
+/// The kernel's errors do not say that a limit is their cause.
+fn with_memory_limit(failure: Failure) -> Failure {
+    let limits = [(Resource::As, 'v'), (Resource::Data, 'd')];
+    let is_set = |(resource, flag)| Some((getrlimit(resource).current? >> 10, flag));
+    match (limits.into_iter().filter_map(is_set).min(), failure) {
+        (None, failure) | (_, failure @ Failure::Usage(_)) => failure,
+        (Some((kib, flag)), failure) => failed(format!(
+            "{failure}; `ulimit -{flag}` allows only {kib} KiB, so raise that, or use fewer --cores"
+        )),
+    }
+}
+
 #[derive(Serialize)]
 struct Serving {
     uri: String,
@@ -88,13 +120,21 @@ impl Serve {
         // With a handler, a write past `ulimit -f` fails, and does not end the process.
         signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default())
             .map_err(failed)?;
-        let runtime = cores::runtime_on(self.cores.as_ref()).build()?;
+        let runtime = cores::runtime_on(self.cores.as_ref()).build();
+        let runtime = runtime.map_err(|error| with_memory_limit(error.into()))?;
         let _control = rmi_io::raw::open_diagnostics(runtime.handle());
-        runtime.block_on(|| self.serve())?;
+        match runtime.spawn(move || self.serve()).join() {
+            Ok(outcome) => outcome?,
+            Err(payload) => match payload.downcast::<rmi::Error>() {
+                Ok(never_ran) => return Err(with_memory_limit((*never_ran).into())),
+                Err(payload) => std::panic::resume_unwind(payload),
+            },
+        }
         Ok(runtime.shutdown(Duration::from_secs(5))?)
     }
 
     fn serve(&self) -> Result<(), Failure> {
+        check_spare_memory()?;
         // Signals are caught before the URI invites them, and a bad address leaves no new file.
         let hangup = Some(Signal::Hangup).filter(|hangup| !hangup.is_ignored());
         let signals = [Signal::Interrupt, Signal::Terminate]
@@ -102,18 +142,28 @@ impl Serve {
             .chain(hangup);
         let signals = Signals::new(signals).map_err(failed)?;
         let listener = Listener::bind_addr(&self.nbd).map_err(failed)?;
+        let is_local = listener.is_local();
+        if !is_local && !self.allow_unauthenticated {
+            return Err(Failure::Usage(format!(
+                "listening on {} would let anyone on the network use the disk, as NBD has no \
+                 authentication; listen on loopback or a Unix socket, or add \
+                 --allow-unauthenticated",
+                self.nbd
+            )));
+        }
         let device = self.open()?;
         let info = device.info();
         let server = match self.read_only {
             true => Server::builder().export_read_only("", device),
             false => Server::builder().export("", device),
         };
-        let server = server.start(listener).map_err(failed)?;
-        if let Address::Tcp(host, _) = server.address()
-            && host
-                .parse()
-                .is_ok_and(|ip: std::net::IpAddr| !ip.is_loopback())
-        {
+        let server = server.allow_unauthenticated(self.allow_unauthenticated);
+        let users = self.allow_user.iter().copied();
+        let server = users.fold(server, |server, user| server.allow_user(user));
+        let server = server.start(listener);
+        let server = server.map_err(|error| with_memory_limit(failed(error)))?;
+        check_spare_memory()?;
+        if !is_local {
             tracing::warn!("listening beyond this machine, without authentication or encryption");
         }
         if !info.size.is_multiple_of(512) {
@@ -143,6 +193,7 @@ impl Serve {
         };
         let mut options = FileDevice::options()
             .read_only(self.read_only)
+            .raw(self.raw)
             .direct(self.direct);
         match self.size {
             Some(0) => return Err(Failure::Usage("--size must be more than 0".to_owned())),

@@ -30,7 +30,7 @@ pub struct Options {
     /// Use a disk in memory, of this size, which is filled first
     #[arg(long, group = "device", value_name = "SIZE", value_parser = values::size::<u64>)]
     memory: Option<u64>,
-    /// Use a file or a raw device
+    /// Use the bytes of a file or a raw device, whatever its format
     #[arg(long, group = "device", value_name = "PATH")]
     file: Option<PathBuf>,
     /// Use this bdev of SPDK's
@@ -107,7 +107,9 @@ pub fn run(options: &Options) -> Result<Report, Failure> {
     }
     runtime.build()?.block_on(|| match &options.file {
         Some(path) => {
+            // The bytes' meaning is nothing to a read, and a write has had `--overwrite`.
             let file = FileDevice::options()
+                .raw(true)
                 .read_only(!writes)
                 .direct(options.direct);
             measure(&file.open(path)?, options)

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::served::*;
 
 #[track_caller]
-fn assert_refused(place: &Place, arguments: &str, status: i32, text: &str) {
+pub fn assert_refused(place: &Place, arguments: &str, status: i32, text: &str) {
     let output = place.try_run(&format!("$SERVE {arguments}"));
     assert_mentions(&String::from_utf8_lossy(&output.stderr), &[text]);
     assert_eq!(
@@ -146,6 +146,12 @@ fn bad_arguments_say_what_to_do() {
             "--file disk --size 1M --read-only $NBD",
             2,
             "is not created",
+        ),
+        ("--memory 1M --raw $NBD", 2, "cannot be used with"),
+        (
+            "--memory 1M --allow-user no-such $NBD",
+            2,
+            "no user `no-such`",
         ),
         ("--file . $NBD", 2, "neither a file"),
     ] {
