@@ -12,6 +12,7 @@ mod rig;
 mod rpc;
 mod scheduling;
 mod shutdown;
+mod socket;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]
 mod support;

@@ -112,3 +112,7 @@ pub fn export_with_limit(bdev: &str, most_kib: u64) -> Value {
     }
     address
 }
+
+pub fn is_at_least_26_05() -> bool {
+    (spdk::sys::SPDK_VERSION_MAJOR, spdk::sys::SPDK_VERSION_MINOR) >= (26, 5)
+}

@@ -9,9 +9,10 @@ use rmi_runtime::raw::build_with;
 use rmi_runtime::scheduler::Scheduler;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::config::Config;
-use crate::rpc::{self, Method, MethodResult, Schedulers};
+use crate::rpc::{self, Guard, Method, MethodResult, Schedulers};
 use crate::{Error, Spdk, env, framework, host, layout, log};
 
 /// The settings of [`Spdk`]. Only [`start`](Self::start) parks or blocks.
@@ -23,6 +24,7 @@ pub struct SpdkBuilder {
     pub(crate) config: Option<PathBuf>,
     pub(crate) rpc_socket: Option<PathBuf>,
     pub(crate) methods: Vec<Method>,
+    guards: Vec<Guard>,
     pub(crate) schedulers: Schedulers,
     pub(crate) has_interrupts: bool,
     /// Leaves the subsystems to `framework_start_init`, and calls this if they then fail.
@@ -43,6 +45,8 @@ impl SpdkBuilder {
     }
 
     /// Answers JSON-RPC on this Unix socket, as for SPDK's `rpc.py`. By default there is none.
+    ///
+    /// It is made with mode 0600, so only the process's user and root can connect.
     pub fn rpc_socket(mut self, path: impl Into<PathBuf>) -> Self {
         self.rpc_socket = Some(path.into());
         self
@@ -130,6 +134,22 @@ impl SpdkBuilder {
         self
     }
 
+    /// Checks each call of `method` before it is carried out, whether it comes from the socket, a
+    /// configuration file or [`rpc::call`].
+    ///
+    /// `check` gets the parameters, which are null if there are none, and may change them. Its error
+    /// refuses the call. It may park, and may call other methods. The start fails if there is no
+    /// such method.
+    pub fn rpc_guard(
+        mut self,
+        method: impl Into<String>,
+        check: impl Fn(&mut Value) -> MethodResult<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (method, check) = (method.into(), Box::new(check));
+        self.guards.push(Guard { method, check });
+        self
+    }
+
     /// Starts DPDK, the reactors and SPDK's subsystems, and applies the configuration. Blocks.
     ///
     /// # Errors
@@ -143,6 +163,7 @@ impl SpdkBuilder {
             config,
             rpc_socket,
             methods,
+            guards,
             schedulers,
             has_interrupts,
             wait_for_rpc,
@@ -168,6 +189,7 @@ impl SpdkBuilder {
                 rpc::register_built_in(schedulers)?;
                 env::load_modules()?;
                 rpc::register(methods)?;
+                rpc::install_guards(guards)?;
                 env::launch(env, lcores.clone(), cpus.to_vec(), allowed.to_vec(), bodies)
             };
             let launched = launch().map_err(|error| failure = Some(error));
@@ -179,7 +201,7 @@ impl SpdkBuilder {
         host::start(runtime.handle(), &lcores, allowed_cpus, has_interrupts)?;
         // From here on, dropping it stops what has been started.
         let spdk = Spdk::new(runtime);
-        rpc::open_private_socket()?;
+        rpc::open_private_sockets()?;
         let rest = framework::prepare(config)?;
         match wait_for_rpc {
             Some(on_failure) => framework::defer(rest, on_failure),

@@ -1,9 +1,11 @@
 //! SPDK's JSON configuration files. SPDK's own reader does not say where a fault is.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
-use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use crate::Error;
@@ -22,7 +24,7 @@ struct File {
 )]
 struct Subsystem {
     subsystem: String,
-    config: Option<Vec<Call>>,
+    config: Option<Vec<Entry>>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -33,55 +35,38 @@ struct Subsystem {
 pub(crate) struct Call {
     #[serde(skip)]
     pub(crate) subsystem: String,
-    /// In its subsystem, from 1.
+    /// As in `entry 2`, or `call 3 of entry 2`.
     #[serde(skip)]
-    number: usize,
+    place: String,
     pub(crate) method: String,
     pub(crate) params: Option<Map<String, Value>>,
 }
 
-/// The methods that pass over a key they do not know, and the keys that they and the transports
-/// know. A misspelt `secure_channel` would otherwise leave a listener without TLS.
-const LENIENT: &[(&str, &str)] = &[
-    (
-        "nvmf_create_transport",
-        "abort_timeout_sec acceptor_backlog acceptor_poll_rate ack_timeout buf_cache_size \
-         c2h_success control_msg_num data_wr_pool_size dif_insert_or_strip disable_adaptive_irq \
-         disable_command_passthru disable_mappable_bar0 disable_shadow_doorbells \
-         in_capsule_data_size io_unit_size kas masked_fuses masked_oncs max_aq_depth \
-         max_io_qpairs_per_ctrlr max_io_size max_queue_depth max_srq_depth min_kato no_srq \
-         no_wr_batching num_cqe num_shared_buffers sock_priority tgt_name trtype zcopy",
-    ),
-    (
-        "nvmf_discovery_add_referral",
-        "address secure_channel subnqn tgt_name",
-    ),
-    (
-        "nvmf_subsystem_add_host",
-        "dhchap_ctrlr_key dhchap_key host nqn psk tgt_name",
-    ),
-    (
-        "nvmf_subsystem_add_listener",
-        "ana_state listen_address nqn secure_channel sock_impl tgt_name",
-    ),
-    ("nvmf_subsystem_add_ns", "namespace nqn tgt_name"),
-];
+/// One call, or a batch of them, which SPDK saves from 26.05 on.
+struct Entry(Vec<Call>);
 
-impl Call {
-    /// Names a parameter that SPDK 26.01 would pass over in silence.
-    pub(crate) fn check_keys(&self) -> Result<(), String> {
-        let Some((method, known)) = LENIENT.iter().find(|it| it.0 == self.method) else {
-            return Ok(());
-        };
-        let known = Vec::from_iter(known.split(' '));
-        let mut keys = self.params.iter().flat_map(Map::keys);
-        match keys.find(|key| !known.contains(&key.as_str())) {
-            None => Ok(()),
-            Some(key) => Err(format!(
-                "`{method}` has no parameter `{key}`; it takes {}",
-                known.join(", ")
-            )),
+impl<'de> Deserialize<'de> for Entry {
+    // An untagged enum would lose the place and the cause of a fault.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = Vec<Call>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object with the keys `method` and `params`, or an array of them")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, call: A) -> Result<Vec<Call>, A::Error> {
+                Call::deserialize(MapAccessDeserializer::new(call)).map(|call| vec![call])
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, batch: A) -> Result<Vec<Call>, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(batch))
+            }
         }
+
+        deserializer.deserialize_any(Either).map(Self)
     }
 }
 
@@ -103,11 +88,11 @@ impl Config {
         }
     }
 
-    pub(crate) fn blame(&self, call: &Call, cause: impl std::fmt::Display) -> Error {
+    pub(crate) fn blame(&self, call: &Call, cause: impl fmt::Display) -> Error {
         let Call {
-            subsystem, number, ..
+            subsystem, place, ..
         } = call;
-        let cause = format!("entry {number} of the subsystem `{subsystem}`: {cause}");
+        let cause = format!("{place} of the subsystem `{subsystem}`: {cause}");
         Error::Config {
             file: self.file.clone(),
             cause,
@@ -124,18 +109,21 @@ fn parse(bytes: &[u8]) -> Result<Vec<Call>, String> {
     // SPDK allows comments. They become spaces, so the positions in errors hold.
     let text = json_comments::CommentSettings::c_style().strip_comments(text);
     let file: File = serde_json::from_reader(text).map_err(|error| error.to_string())?;
-    let calls = file
-        .subsystems
-        .into_iter()
-        .flat_map(|Subsystem { subsystem, config }| {
-            let numbered = (1..).zip(config.unwrap_or_default());
-            numbered.map(move |(number, call)| Call {
+    let mut calls = Vec::new();
+    for Subsystem { subsystem, config } in file.subsystems {
+        for (entry, Entry(batch)) in (1..).zip(config.unwrap_or_default()) {
+            let is_single = batch.len() == 1;
+            calls.extend((1..).zip(batch).map(|(number, call)| Call {
                 subsystem: subsystem.clone(),
-                number,
+                place: match is_single {
+                    true => format!("entry {entry}"),
+                    false => format!("call {number} of entry {entry}"),
+                },
                 ..call
-            })
-        });
-    Ok(calls.collect())
+            }));
+        }
+    }
+    Ok(calls)
 }
 
 #[cfg(test)]
@@ -162,6 +150,23 @@ mod tests {
     }
 
     #[test]
+    fn a_batch_is_its_calls_in_order() {
+        let _limit = time_limit();
+        let text = br#"{"subsystems": [{"subsystem": "nvmf", "config":
+            [{"method": "a"}, [], [{"method": "b"}, {"method": "c"}], {"method": "d"}]}]}"#;
+        let calls = parse(text).unwrap();
+        assert_eq!(
+            Vec::from_iter(calls.iter().map(|it| (&*it.method, &*it.place))),
+            [
+                ("a", "entry 1"),
+                ("b", "call 1 of entry 3"),
+                ("c", "call 2 of entry 3"),
+                ("d", "entry 4")
+            ]
+        );
+    }
+
+    #[test]
     fn a_fault_is_named_with_its_place() {
         let _limit = time_limit();
         for (text, cause) in [
@@ -176,6 +181,10 @@ mod tests {
             (
                 br#"{"subsystems": [{"subsystem": "bdev", "config": [{}]}]}"#,
                 "missing field `method`",
+            ),
+            (
+                br#"{"subsystems": [{"subsystem": "bdev", "config": [[{"metod": "a"}]]}]}"#,
+                "unknown field `metod`",
             ),
             (
                 br#"{"subsystems": [1]}"#,

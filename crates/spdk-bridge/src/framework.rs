@@ -15,7 +15,7 @@ use crate::config::{Call, Config};
 use crate::dispatch::{self, Done, call, on_app_thread};
 use crate::lock::Locked;
 use crate::log::Mark;
-use crate::{Error, export, internal, rpc, sys};
+use crate::{Error, export, keys, rpc, sys};
 
 /// `spdk_tgt` has these, and so the files that it saves do. They cannot be hosted.
 const LEFT_OUT: &[&str] = &[
@@ -93,15 +93,6 @@ unsafe extern "C" fn on_started(status: c_int, done: *mut c_void) {
 pub(crate) fn prepare(mut config: Config) -> Result<Config, Error> {
     let (mut early, mut late) = (Vec::new(), Vec::new());
     for call in std::mem::take(&mut config.calls) {
-        match call
-            .check_keys()
-            .map_err(|cause| config.blame(&call, cause))
-        {
-            Err(error) if internal::IS_CHECKED => return Err(error),
-            // Another release may have more keys.
-            Err(error) => tracing::warn!("{error}"),
-            Ok(()) => {}
-        }
         match rpc::is_for_the_start(&call.method) {
             _ if LEFT_OUT.contains(&&*call.subsystem) => {
                 tracing::warn!(
@@ -119,6 +110,11 @@ pub(crate) fn prepare(mut config: Config) -> Result<Config, Error> {
             Some(false) => late.push(call),
             None => return Err(config.blame(&call, rpc::no_such_method(&call.method))),
         }
+    }
+    // Before any call has had an effect.
+    for call in early.iter().chain(&late) {
+        keys::check(&call.method, call.params.as_ref(), sys::DECODERS)
+            .map_err(|cause| config.blame(call, cause))?;
     }
     apply(&config, &early)?;
     config.calls = late;

@@ -1,37 +1,55 @@
 //! What SPDK exports but declares only in headers that it does not install.
 //!
-//! These declarations have been compared with the sources of [`CHECKED`]. With another release they
-//! are not used, and so not linked.
+//! These are accessors of opaque types, and are the same in 26.01 and 26.05. If a release lacks one,
+//! none is used, and so none is linked.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::{iter, ptr};
+use std::ffi::{CStr, c_char, c_int};
+use std::iter;
 
 use serde::Serialize;
 
 use crate::guest::Thread;
 use crate::sys;
 
-const CHECKED: &str = "26.01";
-pub(crate) const IS_CHECKED: bool = sys::SPDK_VERSION_MAJOR == 26 && sys::SPDK_VERSION_MINOR == 1;
-
 type Poller = *mut sys::spdk_poller;
 type Channel = *mut sys::spdk_io_channel;
+/// The runs and the busy runs, and room for what a later release may add.
+type Counts = [u64; 32];
 type First<T> = unsafe extern "C" fn(*mut sys::spdk_thread) -> *mut T;
 type Next<T> = unsafe extern "C" fn(*mut T) -> *mut T;
 pub(crate) type WriteConfig = unsafe extern "C" fn(*mut sys::spdk_json_write_ctx);
 
-#[repr(C)]
-struct Subsystem {
-    name: *const c_char,
-    init: Option<extern "C" fn()>,
-    fini: Option<extern "C" fn()>,
-    write_config: WriteConfig,
-    links: [*mut c_void; 2],
+/// Declares the functions, and `MISSING`: the first that the install lacks.
+macro_rules! optional_functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)+) => {
+        unsafe extern "C" {
+            $(fn $name($($argument: $type),*) $(-> $result)?;)+
+        }
+        const MISSING: Option<&str> = first_missing(&[$(stringify!($name)),+]);
+    };
 }
 
-unsafe extern "C" {
-    fn spdk_add_subsystem(subsystem: *mut Subsystem);
+const fn first_missing(mut wanted: &[&'static str]) -> Option<&'static str> {
+    const fn is_among(name: &str, mut names: &[&str]) -> bool {
+        while let [first, rest @ ..] = names {
+            if first.as_bytes().eq_ignore_ascii_case(name.as_bytes()) {
+                return true;
+            }
+            names = rest;
+        }
+        false
+    }
+    while let [name, rest @ ..] = wanted {
+        if !sys::THREAD_FUNCTIONS.is_empty() && !is_among(name, sys::THREAD_FUNCTIONS) {
+            return Some(name);
+        }
+        wanted = rest;
+    }
+    None
+}
+
+optional_functions! {
     fn spdk_thread_get_first_active_poller(thread: *mut sys::spdk_thread) -> Poller;
     fn spdk_thread_get_next_active_poller(previous: Poller) -> Poller;
     fn spdk_thread_get_first_timed_poller(thread: *mut sys::spdk_thread) -> Poller;
@@ -44,7 +62,7 @@ unsafe extern "C" {
     fn spdk_poller_get_id(poller: Poller) -> u64;
     fn spdk_poller_get_state_str(poller: Poller) -> *const c_char;
     fn spdk_poller_get_period_ticks(poller: Poller) -> u64;
-    fn spdk_poller_get_stats(poller: Poller, runs_and_busy_runs: *mut [u64; 2]);
+    fn spdk_poller_get_stats(poller: Poller, counts: *mut Counts);
     fn spdk_io_channel_get_io_device_name(channel: Channel) -> *const c_char;
     fn spdk_io_channel_get_ref_count(channel: Channel) -> c_int;
 }
@@ -95,15 +113,16 @@ pub(crate) unsafe fn contents_of(thread: Thread) -> Result<Contents, String> {
             iter::successors(some(first(thread.as_ptr())), |&item| some(next(item))).collect()
         }
     }
-    if !IS_CHECKED {
+    if const { MISSING.is_some() } {
+        let function = MISSING.unwrap_or_default();
         return Err(format!(
-            "this needs SPDK's internal functions, which rmi knows only for SPDK {CHECKED}"
+            "this needs the function `{function}`, which the installed SPDK does not export"
         ));
     }
     // SAFETY: the items are alive, since their thread runs nothing else meanwhile.
     unsafe {
         let poller = |poller: Poller| {
-            let mut counts = [0; 2];
+            let mut counts = Counts::default();
             spdk_poller_get_stats(poller, &mut counts);
             PollerFacts {
                 name: text_of(spdk_poller_get_name(poller)),
@@ -147,15 +166,11 @@ pub(crate) unsafe fn contents_of(thread: Thread) -> Result<Contents, String> {
 /// # Safety
 /// The caller is the app thread, and the subsystems have not begun to start.
 pub(crate) unsafe fn add_subsystem(name: &'static CStr, write_config: WriteConfig) {
-    if IS_CHECKED {
-        let subsystem = Box::new(Subsystem {
-            name: name.as_ptr(),
-            init: None,
-            fini: None,
-            write_config,
-            links: [ptr::null_mut(); 2],
-        });
-        // SAFETY: SPDK keeps the subsystem for good.
-        unsafe { spdk_add_subsystem(Box::into_raw(subsystem)) };
-    }
+    let subsystem = Box::new(sys::spdk_subsystem {
+        name: name.as_ptr(),
+        write_config_json: Some(write_config),
+        ..Default::default()
+    });
+    // SAFETY: SPDK keeps the subsystem for good.
+    unsafe { sys::spdk_add_subsystem(Box::into_raw(subsystem)) };
 }

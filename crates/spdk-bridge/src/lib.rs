@@ -22,6 +22,7 @@
 // These need no SPDK, and are always tested.
 mod config;
 mod error;
+mod keys;
 mod layout;
 mod status;
 

@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 /// The year and the month.
 const OLDEST: (u32, u32) = (26, 1);
 
+/// The first release whose headers declare `spdk_add_subsystem`.
+const PUBLIC_SUBSYSTEMS: (u32, u32) = (26, 5);
+
 const NEEDED: &[&str] = &[
     "spdk_bdev",
     "spdk_env_dpdk",
@@ -115,7 +118,11 @@ impl Install {
                 .unwrap_or(0)
         };
         match (number("SPDK_VERSION_MAJOR"), number("SPDK_VERSION_MINOR")) {
-            release if release >= OLDEST => Ok(()),
+            release if release >= PUBLIC_SUBSYSTEMS => Ok(()),
+            release if release >= OLDEST => {
+                println!("cargo::rustc-cfg=has_private_subsystems");
+                Ok(())
+            }
             (year, month) => Err(format!(
                 "Found SPDK {year}.{month:02} in {}",
                 header.display()

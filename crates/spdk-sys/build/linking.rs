@@ -9,7 +9,7 @@ use crate::anchors;
 use crate::install::Install;
 
 /// These bring SPDK's own reactors and their schedulers.
-fn is_replaced(library: &str) -> bool {
+pub fn is_replaced(library: &str) -> bool {
     matches!(library, "spdk_event" | "spdk_event_scheduler")
         || library.starts_with("spdk_scheduler")
 }

@@ -8,12 +8,16 @@ mod bindings;
 mod install;
 #[cfg(feature = "spdk")]
 mod linking;
+#[cfg(feature = "spdk")]
+mod symbols;
 
 fn main() {
     println!("cargo::rerun-if-changed=build");
+    println!("cargo::rustc-check-cfg=cfg(has_private_subsystems)");
     #[cfg(feature = "spdk")]
     if let Err(message) = install::Install::find().and_then(|install| {
         bindings::generate(&install)?;
+        symbols::generate(&install)?;
         linking::link(&install)
     }) {
         println!("cargo::error={}", message.replace('\n', " "));

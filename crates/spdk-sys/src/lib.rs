@@ -17,6 +17,39 @@ mod bindings {
 
 pub use bindings::*;
 
+/// SPDK 26.01 exports this, but only later releases declare it in a header that they install.
+#[cfg(has_private_subsystems)]
+#[allow(missing_docs, non_camel_case_types, reason = "as in SPDK's header")]
+mod subsystems {
+    use std::ffi::c_char;
+
+    #[repr(C)]
+    #[derive(Default)]
+    pub struct spdk_subsystem {
+        pub name: *const c_char,
+        pub init: Option<unsafe extern "C" fn()>,
+        pub fini: Option<unsafe extern "C" fn()>,
+        pub write_config_json: Option<unsafe extern "C" fn(*mut crate::spdk_json_write_ctx)>,
+        pub tailq: [usize; 2],
+    }
+
+    unsafe extern "C" {
+        pub fn spdk_add_subsystem(subsystem: *mut spdk_subsystem);
+    }
+}
+
+#[cfg(has_private_subsystems)]
+pub use subsystems::*;
+
+/// The name and the keys of each table by which the install decodes a JSON object. Empty if its
+/// libraries have been stripped.
+#[doc(hidden)]
+pub static DECODERS: &[(&str, &[&str])] = include!(concat!(env!("OUT_DIR"), "/decoders.rs"));
+
+/// What the thread library exports. Empty if that could not be read.
+#[doc(hidden)]
+pub const THREAD_FUNCTIONS: &[&str] = include!(concat!(env!("OUT_DIR"), "/thread_functions.rs"));
+
 /// The shared libraries to load before SPDK starts, with `:` between. Empty in a static build.
 #[doc(hidden)]
 pub const SHARED_MODULES: &str = env!("SHARED_MODULES");

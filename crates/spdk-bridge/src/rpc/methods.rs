@@ -9,14 +9,15 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::MethodResult;
+use super::hooks::{Fault, Reply};
 use crate::sys;
 
 pub(super) const NO_SUCH_METHOD: i32 = -32601;
 pub(super) const INVALID_PARAMS: i32 = -32602;
 pub(super) const INTERNAL_ERROR: i32 = -32603;
 
-/// From the parameters' JSON to the result's, or to an error's code and message.
-type Handler = dyn Fn(&[u8]) -> Result<String, (i32, String)> + Send + Sync;
+/// It takes the parameters' JSON.
+type Handler = dyn Fn(&[u8]) -> Reply + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) struct Method {
@@ -38,9 +39,9 @@ impl Method {
                     .map_err(Invalid::because)
                     .and_then(parse),
             };
-            let params = params.map_err(|Invalid(message)| (INVALID_PARAMS, message))?;
+            let params = params.map_err(|Invalid(message)| Fault::new(INVALID_PARAMS, message))?;
             let result = handler(params).and_then(|result| Ok(serde_json::to_string(&result)?));
-            let result = result.map_err(|error| (code_of(&*error), error.to_string()))?;
+            let result = result.map_err(|error| Fault::new(code_of(&*error), error))?;
             Ok(if result == "null" {
                 "true".to_owned()
             } else {
@@ -91,7 +92,7 @@ pub(super) fn parse<P: DeserializeOwned>(params: Value) -> Result<P, Invalid> {
 }
 
 /// SPDK's methods answer with a negated `errno`, where there is one.
-fn code_of(error: &(dyn std::error::Error + 'static)) -> i32 {
+pub(super) fn code_of(error: &(dyn std::error::Error + 'static)) -> i32 {
     if error.is::<Invalid>() {
         return INVALID_PARAMS;
     }

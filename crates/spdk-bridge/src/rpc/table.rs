@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use rmi_runtime::{Builder, CancelToken};
 
+use super::hooks::{Fault, Reply};
 use super::methods::{INTERNAL_ERROR, Method};
 use crate::dispatch::send;
 use crate::lock::Locked;
@@ -71,7 +72,7 @@ pub(crate) fn register(new: Vec<Method>) -> Result<(), Error> {
 
 /// # Safety
 /// `value` is null, or one that SPDK has parsed.
-unsafe fn to_json(value: *const sys::spdk_json_val) -> Vec<u8> {
+pub(super) unsafe fn to_json(value: *const sys::spdk_json_val) -> Vec<u8> {
     unsafe extern "C" fn append(json: *mut c_void, bytes: *const c_void, len: usize) -> c_int {
         // SAFETY: the writer passes its argument, and `len` bytes.
         unsafe { (*json.cast::<Vec<u8>>()).extend(slice::from_raw_parts(bytes.cast::<u8>(), len)) };
@@ -89,14 +90,14 @@ unsafe fn to_json(value: *const sys::spdk_json_val) -> Vec<u8> {
     json
 }
 
-struct Request(*mut sys::spdk_jsonrpc_request);
+pub(super) struct Request(pub(super) *mut sys::spdk_jsonrpc_request);
 
 // SAFETY: it is used only on the app thread.
 unsafe impl Send for Request {}
 
 impl Request {
     /// The caller is the app thread.
-    fn answer(self, outcome: Result<String, (i32, String)>) {
+    pub(super) fn answer(self, outcome: Reply) {
         // SAFETY: a request lives until it is answered, also after its connection has closed.
         unsafe {
             match outcome {
@@ -105,7 +106,7 @@ impl Request {
                     sys::spdk_json_write_val_raw(writer, json.as_ptr().cast(), json.len());
                     sys::spdk_jsonrpc_end_result(self.0, writer);
                 }
-                Err((code, message)) => {
+                Err(Fault { code, message }) => {
                     let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
                     sys::spdk_jsonrpc_send_error_response(self.0, code, message.as_ptr());
                 }
@@ -121,14 +122,11 @@ fn start(index: usize, request: Request, params: Vec<u8>) {
         RUNNING.fetch_sub(1, SeqCst);
     };
     if IS_CLOSED.load(SeqCst) {
-        return finish(
-            request,
-            Err((INTERNAL_ERROR, "SPDK is shutting down".to_owned())),
-        );
+        return finish(request, Err(Fault::shutting_down()));
     }
     let Method { name, handler, .. } = METHODS.locked()[index].clone();
     let run = move || {
-        let panicked = |_| Err((INTERNAL_ERROR, "the method panicked".to_owned()));
+        let panicked = |_| Err(Fault::new(INTERNAL_ERROR, "the method panicked"));
         let outcome =
             panic::catch_unwind(AssertUnwindSafe(|| handler(&params))).unwrap_or_else(panicked);
         drop(send(0, move || finish(request, outcome)));
