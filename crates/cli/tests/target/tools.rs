@@ -140,11 +140,13 @@ fn needs_tools_to_show_every_tab_of_spdk_top() {
         "exec \"$RMI\" target --scheduler dynamic --no-governor {}",
         arguments(&place)
     ));
-    // Each key waits for the screen that the one before it should bring.
+    // Each key waits for the screen that the one before it should bring. spdk_top crashes on `g`
+    // until it has asked for the scheduler once, so a poller is added that only a later round shows.
     let screen = place.run(
         "until_shown() { until grep -qs \"$1\" screen; do sleep 0.1; done; }
-         { until_shown nvmf_tgt_poll_group_000; printf 2; until_shown nvmf_tcp_accept; printf 3
-           until_shown 'Intr'; printf g; until_shown dynamic; printf '\\033'; sleep 2; printf q; } |
+         { until_shown nvmf_tgt_poll_group_000; printf 2; until_shown nvmf_tcp_accept
+           spdk-rpc -s rpc bdev_set_qd_sampling_period disk 100000 >&2; until_shown measured
+           printf 3; until_shown 'Intr'; printf g; until_shown dynamic; printf '\\033'; sleep 2; printf q; } |
            TERM=xterm script --quiet --flush --return -c 'stty cols 200 rows 50; spdk_top -r \"$PWD/rpc\"' screen",
     );
     assert_mentions(&screen, &["app_thread", "Timed"]);
