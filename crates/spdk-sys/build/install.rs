@@ -14,6 +14,7 @@ const NEEDED: &[&str] = &[
     "spdk_env_dpdk",
     "spdk_init",
     "spdk_event_bdev",
+    "spdk_event_nvmf",
     "spdk_bdev_modules",
     "spdk_accel_modules",
     "spdk_sock_modules",
@@ -21,12 +22,7 @@ const NEEDED: &[&str] = &[
     "spdk_syslibs",
 ];
 
-const OPTIONAL: &[&str] = &[
-    "spdk_event_nvmf",
-    "spdk_event_iscsi",
-    "spdk_event_nbd",
-    "spdk_env_dpdk_rpc",
-];
+const OPTIONAL: &[&str] = &["spdk_event_iscsi", "spdk_event_nbd", "spdk_env_dpdk_rpc"];
 
 pub struct Install {
     pub include_folders: Vec<PathBuf>,

@@ -11,6 +11,7 @@ use std::time::Duration;
 use rmi_block::block::{DeviceId, Durability, Error, ErrorKind, Info, Result};
 use rmi_sync::IVar;
 
+use super::durable;
 use crate::channels::Channels;
 use crate::dispatch::on_app_thread;
 use crate::dma::Needs;
@@ -23,6 +24,8 @@ pub(crate) struct Descriptor {
     pub(super) raw: *mut sys::spdk_bdev_desc,
     pub(crate) name: String,
     pub(super) info: Info,
+    /// What SPDK counts in. It divides the block size of the info.
+    pub(super) own_block_size: u32,
     pub(super) size: AtomicU64,
     pub(super) can_unmap: bool,
     pub(super) can_reset: bool,
@@ -39,7 +42,7 @@ pub(crate) struct Descriptor {
 
 // SAFETY: SPDK lets any of its threads use a descriptor, and it is closed on the one that opened it.
 unsafe impl Send for Descriptor {}
-// SAFETY: the same.
+// SAFETY: the raw descriptor is only passed to SPDK, which locks what it changes in it.
 unsafe impl Sync for Descriptor {}
 
 /// The argument of the event callback. SPDK has it from the opening until the closing.
@@ -56,10 +59,8 @@ unsafe extern "C" fn on_event(
     };
     if event == sys::SPDK_BDEV_EVENT_RESIZE {
         // SAFETY: the bdev is open.
-        let blocks = unsafe { sys::spdk_bdev_get_num_blocks(bdev) };
-        descriptor
-            .size
-            .store(blocks * u64::from(descriptor.info.block_size), Relaxed);
+        let size = unsafe { whole_blocks(bdev, descriptor.info.block_size) };
+        descriptor.size.store(size, Relaxed);
     } else if event == sys::SPDK_BDEV_EVENT_REMOVE {
         descriptor.close();
         let hooks = std::mem::take(&mut *descriptor.on_removal.locked());
@@ -84,60 +85,45 @@ impl Descriptor {
         // A module may be about to claim this bdev, or to find it on another.
         framework::wait_for_examine()?;
         let opened = on_app_thread(attempt).flatten()?;
-        opened.map_err(|status| match -status {
-            libc::ENODEV => failed(
-                ErrorKind::Offline,
-                "there is none; `bdev_get_bdevs` lists them",
-            ),
-            libc::EPERM => failed(ErrorKind::Busy, "it has been claimed; open it read-only"),
-            libc::ENOTSUP => failed(
-                ErrorKind::Unsupported,
-                "it is zoned, or has metadata between its blocks",
-            ),
-            _ => failed(
-                ErrorKind::Io,
-                &std::io::Error::from_raw_os_error(-status).to_string(),
-            ),
-        })
+        opened.map_err(|(kind, cause)| failed(kind, &cause))
     }
 
     /// # Safety
     /// The caller is the app thread, and the bdev layer is running.
-    unsafe fn open_here(name: &CStr, writes: bool, reactors: usize) -> Result<Arc<Self>, i32> {
+    unsafe fn open_here(
+        name: &CStr,
+        writes: bool,
+        reactors: usize,
+    ) -> Result<Arc<Self>, (ErrorKind, String)> {
         let (events, mut raw) = (Box::into_raw(Box::new(Events::new())), ptr::null_mut());
         // SAFETY: the argument is freed only if there is no descriptor, and the bdev stays while
         // there is one.
         unsafe {
-            let mut status = sys::spdk_bdev_open_ext(
+            durable::adopt_all();
+            let status = sys::spdk_bdev_open_ext(
                 name.as_ptr(),
                 writes,
                 Some(on_event),
                 events.cast(),
                 &mut raw,
             );
-            let bdev = if status == 0 {
-                sys::spdk_bdev_desc_get_bdev(raw)
-            } else {
-                ptr::null_mut()
+            let described = match status {
+                0 => describe(sys::spdk_bdev_desc_get_bdev(raw), writes).map_err(|cause| {
+                    sys::spdk_bdev_close(raw);
+                    (ErrorKind::Unsupported, cause)
+                }),
+                _ => Err(refusal(status)),
             };
-            if status == 0
-                && (sys::spdk_bdev_is_zoned(bdev) || sys::spdk_bdev_is_md_interleaved(bdev))
-            {
-                sys::spdk_bdev_close(raw);
-                status = -libc::ENOTSUP;
-            }
-            if status != 0 {
-                drop(Box::from_raw(events));
-                return Err(status);
-            }
+            let (info, own_block_size) = described.inspect_err(|_| drop(Box::from_raw(events)))?;
+            let bdev = sys::spdk_bdev_desc_get_bdev(raw);
             let supports = |kind| sys::spdk_bdev_io_type_supported(bdev, kind);
-            let info = describe(bdev);
             let descriptor = Arc::new(Self {
                 raw,
                 name: CStr::from_ptr(sys::spdk_bdev_get_name(bdev))
                     .to_string_lossy()
                     .into_owned(),
-                info: info.with_read_only(!writes || !supports(sys::SPDK_BDEV_IO_TYPE_WRITE)),
+                info,
+                own_block_size,
                 size: AtomicU64::new(info.size),
                 can_unmap: supports(sys::SPDK_BDEV_IO_TYPE_UNMAP),
                 can_reset: supports(sys::SPDK_BDEV_IO_TYPE_RESET),
@@ -191,6 +177,20 @@ impl Descriptor {
         ))
     }
 
+    /// Parks.
+    #[track_caller]
+    pub(super) fn omit_from_saved_config(&self) -> Result<()> {
+        on_app_thread(|| {
+            if self.is_closing.load(Relaxed) {
+                let message = format!("the bdev `{}` has been deleted", self.name);
+                return Err(Error::new(ErrorKind::Offline, message));
+            }
+            // SAFETY: the descriptor is open, and is closed only on this thread.
+            unsafe { durable::omit_from_saved_config(sys::spdk_bdev_desc_get_bdev(self.raw)) };
+            Ok(())
+        })?
+    }
+
     /// Whether the bdev is being removed. The event that says so comes after the first aborts.
     pub(super) fn is_going(&self) -> bool {
         // SAFETY: only the app thread closes the descriptor, and changes the bdev's status.
@@ -218,30 +218,71 @@ impl Descriptor {
     }
 }
 
+/// Why SPDK did not open a bdev.
+fn refusal(status: i32) -> (ErrorKind, String) {
+    let (kind, cause) = match -status {
+        libc::ENODEV => (
+            ErrorKind::Offline,
+            "there is none; `bdev_get_bdevs` lists them",
+        ),
+        libc::EPERM => (ErrorKind::Busy, "it has been claimed; open it read-only"),
+        errno => {
+            let cause = std::io::Error::from_raw_os_error(errno);
+            return (ErrorKind::Io, cause.to_string());
+        }
+    };
+    (kind, cause.to_owned())
+}
+
+/// The info and the size of the bdev's own blocks, or why it cannot be a `BlockDevice`.
+///
 /// # Safety
 /// The caller is the app thread, and has the bdev open.
-unsafe fn describe(bdev: *mut sys::spdk_bdev) -> Info {
-    // SAFETY: passed on from the caller.
+unsafe fn describe(bdev: *mut sys::spdk_bdev, writes: bool) -> Result<(Info, u32), String> {
+    /// SPDK writes zeroes a unit at a time, from a buffer of this size less the alignment.
+    const UNIT_LIMIT: u64 = 1 << 20;
+    // SAFETY: the calls only read the bdev, which is open.
     unsafe {
-        let block = sys::spdk_bdev_get_block_size(bdev);
+        if sys::spdk_bdev_is_zoned(bdev) {
+            return Err("it is zoned, and a block device can be written anywhere".to_owned());
+        }
+        // Without a buffer for separate metadata, a driver skips it, fails, or transfers it to 0.
+        let metadata = sys::spdk_bdev_get_md_size(bdev);
+        if metadata != 0 {
+            let place = match sys::spdk_bdev_is_md_interleaved(bdev) {
+                true => "interleaved",
+                false => "separate",
+            };
+            return Err(format!(
+                "it has {metadata} bytes of {place} metadata for each block; format it with none"
+            ));
+        }
+        let writes = writes && sys::spdk_bdev_io_type_supported(bdev, sys::SPDK_BDEV_IO_TYPE_WRITE);
+        let own_block = sys::spdk_bdev_get_block_size(bdev);
+        let unit = if writes { durable::write_unit(bdev) } else { 1 };
+        let block = u64::from(own_block) * u64::from(unit);
+        if unit > 1 && block >= UNIT_LIMIT {
+            return Err(format!(
+                "it takes writes only in units of {block} bytes, and the unit must be under 1 MiB; \
+                 use smaller strips, or open it read-only"
+            ));
+        }
         let id = DeviceId::from_bytes((*sys::spdk_bdev_get_uuid(bdev)).u.raw);
-        let durability = match CStr::from_ptr(sys::spdk_bdev_get_module_name(bdev)).to_bytes() {
-            _ if let Some(ours) = export::info_of(bdev) => ours.durability,
-            b"malloc" | b"null" => Durability::Volatile,
-            // The flag for a write cache is no guide: lvol and uring clear it, and do cache.
-            _ if !sys::spdk_bdev_io_type_supported(bdev, sys::SPDK_BDEV_IO_TYPE_FLUSH) => {
-                Durability::Unflushable
-            }
-            b"aio" | b"rbd" => Durability::OnFlush,
-            // Any other may have an NVMe bdev below it.
-            _ if !framework::sends_nvme_flushes() => Durability::Unflushable,
-            _ => Durability::OnFlush,
-        };
-        Info::new(
-            id,
-            sys::spdk_bdev_get_num_blocks(bdev) * u64::from(block),
-            block,
-        )
-        .with_durability(durability)
+        let size = whole_blocks(bdev, block as u32);
+        let info = Info::new(id, size, block as u32).with_read_only(!writes);
+        let durability = durable::durability(bdev).unwrap_or(Durability::Unflushable);
+        Ok((info.with_durability(durability), own_block))
     }
+}
+
+/// The bdev's size in bytes, rounded down to a multiple of `block`.
+///
+/// # Safety
+/// The bdev is open.
+unsafe fn whole_blocks(bdev: *mut sys::spdk_bdev, block: u32) -> u64 {
+    // SAFETY: passed on from the caller.
+    let size = unsafe {
+        sys::spdk_bdev_get_num_blocks(bdev) * u64::from(sys::spdk_bdev_get_block_size(bdev))
+    };
+    size - size % u64::from(block)
 }

@@ -1,13 +1,16 @@
 //! Any bdev as a `BlockDevice`.
 
 mod descriptor;
+mod durable;
 mod requests;
-mod unsaved;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use descriptor::Descriptor;
+pub(crate) use durable::{
+    check_export, forced_request, keep_write_cache_on, on_examine, stores_own_request,
+};
 use rmi_block::block::Result;
 
 use crate::handles::Listing;
@@ -32,15 +35,19 @@ impl Bdev {
     /// Opens the bdev with this name, alias or UUID, for reading and writing. Parks, first
     /// until SPDK's modules have examined all new bdevs.
     ///
+    /// If the bdev takes writes only in units of several blocks, as a raid5f does in stripes, then
+    /// that unit is the handle's block size.
+    ///
     /// # Errors
     /// `Offline` if there is none, and `Busy` if it has been claimed. `Unsupported` if it is zoned,
-    /// or has metadata between its blocks.
+    /// has metadata with its blocks, or has a write unit of 1 MiB or more.
     #[track_caller]
     pub fn open(name: &str) -> Result<Self> {
         Self::new(name, true)
     }
 
-    /// Like [`open`](Self::open), for reading only. That works on a claimed bdev too.
+    /// Like [`open`](Self::open), for reading only, in the bdev's own blocks. That works on a
+    /// claimed bdev too.
     #[track_caller]
     pub fn open_read_only(name: &str) -> Result<Self> {
         Self::new(name, false)
@@ -73,7 +80,7 @@ impl Bdev {
     /// `Offline` if it has been deleted.
     #[track_caller]
     pub fn omit_from_saved_config(&self) -> Result<()> {
-        unsaved::omit(&self.descriptor)
+        self.descriptor.omit_from_saved_config()
     }
 }
 

@@ -81,9 +81,10 @@ impl Bdev {
             })
     }
 
+    /// In the bdev's own blocks.
     #[inline]
     fn blocks(&self, bytes: u64) -> u64 {
-        match self.descriptor.info.block_size {
+        match self.descriptor.own_block_size {
             block if block.is_power_of_two() => bytes >> block.trailing_zeros(),
             block => bytes / u64::from(block),
         }
@@ -170,9 +171,10 @@ impl Bdev {
         request: impl Fn(u64, u64) -> Result<()> + Sync,
     ) -> Result<()> {
         const MOST_BLOCKS: u64 = 1 << 16;
+        let most = MOST_BLOCKS - MOST_BLOCKS % self.blocks(self.block_size() as u64);
         let (first, end) = (self.blocks(offset), self.blocks(offset + len));
-        let mut starts = (first..end).step_by(MOST_BLOCKS as usize);
-        on_a_reactor(|_| starts.try_for_each(|start| request(start, MOST_BLOCKS.min(end - start))))
+        let mut starts = (first..end).step_by(most as usize);
+        on_a_reactor(|_| starts.try_for_each(|start| request(start, most.min(end - start))))
     }
 
     /// The bdev layer has no forced unit access.

@@ -15,7 +15,7 @@ use rmi_sync::IVar;
 
 use super::queue::{self, Queues};
 use super::{Shard, request, shown};
-use crate::bdev::Descriptor;
+use crate::bdev::{self, Descriptor};
 use crate::dispatch::{self, call, on_app_thread, send};
 use crate::lock::Locked;
 use crate::log::Mark;
@@ -49,7 +49,7 @@ struct Shell {
 
 // SAFETY: the bdev is SPDK's to share.
 unsafe impl Send for Shell {}
-// SAFETY: the same.
+// SAFETY: only the app thread uses the cell, and the other fields are `Sync`.
 unsafe impl Sync for Shell {}
 
 static MODULE: AtomicPtr<sys::spdk_bdev_module> = AtomicPtr::new(ptr::null_mut());
@@ -109,9 +109,12 @@ pub(crate) fn add_module() {
         module_init: Some(init),
         module_fini: Some(finish),
         get_ctx_size: Some(context_size),
+        // SPDK puts such a module at the head of its list, so ours sees a bdev first.
+        examine_config: Some(bdev::on_examine),
         ..Default::default()
     }));
     MODULE.store(module, Relaxed);
+    bdev::keep_write_cache_on();
     // SAFETY: the module is never freed.
     unsafe { sys::spdk_bdev_module_list_add(module) };
 }

@@ -7,20 +7,21 @@ use std::ptr::NonNull;
 use std::slice;
 use std::time::Duration;
 
-use rmi_block::block::{ErrorKind, Result, WriteOptions, ZeroOptions};
+use rmi_block::block::{Durability, ErrorKind, Result, WriteOptions, ZeroOptions};
 use rmi_io::raw::{from_iovecs, from_iovecs_mut};
 use rmi_runtime::raw::in_scheduler_context;
 use rmi_runtime::{Builder, CancelToken};
 
 use super::module::Export;
 use super::queue::Queue;
+use crate::bdev::{forced_request, stores_own_request};
 use crate::guest::Thread;
 use crate::host::here;
 use crate::sys;
 
 type Io = *mut sys::spdk_bdev_io;
 
-/// NVMe's flag in dword 12, which is the only way that the bdev layer carries it.
+/// NVMe's flag in dword 12, with which a caller of the bdev layer can ask for it on a write.
 const FUA: u32 = sys::SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS;
 
 /// Our part of a request.
@@ -29,6 +30,8 @@ pub(super) struct Context {
     place: Option<usize>,
     /// `None` for success.
     failure: Option<ErrorKind>,
+    /// Whether it needs forced unit access, for a target's client or for an lvol store.
+    is_forced: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -48,9 +51,13 @@ unsafe fn context(io: Io) -> *mut Context {
 pub(super) unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io: Io) {
     // SAFETY: SPDK passes a request for one of our bdevs, on its channel's thread.
     unsafe {
+        let export = &*(*(*io).bdev).ctxt.cast::<Export>();
+        let has_cache = export.parts.info.durability == Durability::OnFlush;
         context(io).write(Context {
             place: None,
             failure: None,
+            is_forced: forced_request(io).is_some()
+                || has_cache && stores_own_request(io).is_some(),
         });
         match u32::from((*io).type_) {
             sys::SPDK_BDEV_IO_TYPE_READ => {
@@ -160,6 +167,7 @@ unsafe fn carry_out(io: Io) -> Result<()> {
             (*fields).num_blocks * block,
         );
         let segments = move || slice::from_raw_parts((*fields).iovs, (*fields).iovcnt as usize);
+        let is_forced = (*context(io)).is_forced;
         match kind {
             sys::SPDK_BDEV_IO_TYPE_READ => device.read(
                 offset,
@@ -169,12 +177,12 @@ unsafe fn carry_out(io: Io) -> Result<()> {
                 // Not every way of submitting sets the field, so no flag is left for the next use.
                 let fua = std::mem::take(&mut (*fields).nvme_cdw12.raw) & FUA != 0;
                 let from = from_iovecs(segments(), None).split_at(len as usize).0;
-                device.write(offset, from, WriteOptions::new().with_fua(fua))
+                device.write(offset, from, WriteOptions::new().with_fua(fua || is_forced))
             }
             sys::SPDK_BDEV_IO_TYPE_FLUSH => device.flush(),
             sys::SPDK_BDEV_IO_TYPE_UNMAP => device.discard(offset, len),
             sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES => {
-                device.write_zeroes(offset, len, ZeroOptions::new())
+                device.write_zeroes(offset, len, ZeroOptions::new().with_fua(is_forced))
             }
             _ => Err(ErrorKind::Unsupported.into()),
         }
@@ -186,7 +194,7 @@ unsafe extern "C" fn finish(io: *mut c_void) {
     let io: Io = io.cast();
     // SAFETY: this is the request's own thread, and the last use of the request.
     unsafe {
-        let Context { place, failure } = context(io).read();
+        let Context { place, failure, .. } = context(io).read();
         if let Some(place) = place {
             Queue::of(sys::spdk_bdev_io_get_io_channel(io)).leave(place);
         }

@@ -21,6 +21,11 @@ type Hook = fn(Call) -> Reply;
 /// A method's hooks run in this order.
 const HOOKS: &[(&str, Hook)] = &[
     // Keep one row to a line.
+    ("bdev_raid_add_base_bdev", crate::bdev::check_export),
+    ("iscsi_create_target_node", crate::bdev::check_export),
+    ("iscsi_target_node_add_lun", crate::bdev::check_export),
+    ("nbd_start_disk", crate::bdev::check_export),
+    ("nvmf_subsystem_add_ns", crate::bdev::check_export),
 ];
 
 type Check = dyn Fn(&mut Value) -> MethodResult<()> + Send + Sync;

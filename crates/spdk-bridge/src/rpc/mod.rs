@@ -16,7 +16,6 @@ mod threads;
 pub(crate) use built_in::{register_built_in, signal_this_process};
 pub use client::call;
 pub(crate) use client::no_such_method;
-#[allow(unused_imports, reason = "for the hooks")]
 pub(crate) use hooks::{Call, Fault, Reply};
 pub(crate) use hooks::{Guard, install_guards};
 pub(crate) use methods::Method;
