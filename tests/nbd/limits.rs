@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
-use rmi::nbd::Server;
+use rmi::nbd::{Listener, Server};
 use rmi_testkit::eventually;
 use rmi_testkit::nbd::*;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::rig::*;
 use crate::support::*;
@@ -128,6 +129,34 @@ fn a_handshake_has_a_deadline_however_busy_it_is() {
     drop(chatty.0.write_all(&[0, 0, 0, 3]));
     eventually(|| chatty.0.write_all(&option(OPT_LIST, 0, &[])).is_err());
     rig.wait_for_connections(0);
+}
+
+#[test]
+fn a_server_that_gets_no_stack_does_not_claim_to_have_started() {
+    // An emulator keeps such a limit from the kernel.
+    if std::env::var_os("RMI_TEST_EMULATOR").is_some() {
+        return;
+    }
+    rmi_testkit::alone(|| {
+        let runtime = builder(1).build().unwrap();
+        let server = Server::builder().export("", Spy::new(|info| info));
+        let listener = Listener::bind("127.0.0.1:0").unwrap();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let used = status
+            .split_once("VmSize:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next();
+        let used_kib: u64 = used.unwrap().parse().unwrap();
+        let limit = Rlimit {
+            current: Some((used_kib << 10) + (8 << 20)),
+            ..getrlimit(Resource::As)
+        };
+        setrlimit(Resource::As, limit).unwrap();
+        let outcome = server.runtime(runtime.handle()).start(listener);
+        assert_mentions(outcome.unwrap_err(), &["could not start", "stacks"]);
+    });
 }
 
 #[test]

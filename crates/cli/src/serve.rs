@@ -120,6 +120,9 @@ impl Serve {
         // With a handler, a write past `ulimit -f` fails, and does not end the process.
         signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default())
             .map_err(failed)?;
+        if getrlimit(Resource::As).current.is_some() {
+            rmi_runtime::raw::share_one_heap();
+        }
         let runtime = cores::runtime_on(self.cores.as_ref()).build();
         let runtime = runtime.map_err(|error| with_memory_limit(error.into()))?;
         let _control = rmi_io::raw::open_diagnostics(runtime.handle());

@@ -70,6 +70,7 @@ pub mod raw {
     pub use crate::scheduler::control::set_group_reactors;
     pub use crate::sys::abort_on_unwind;
     pub use crate::sys::affinity::pin_to;
+    pub use crate::sys::memory::share_one_heap;
     pub use crate::sys::prefetch::prefetch;
     pub use crate::thread::Latched;
 

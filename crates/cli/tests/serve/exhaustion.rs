@@ -1,12 +1,19 @@
 //! Running out of disk, descriptors or memory harms only the request or the connection that does.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rmi_testkit::eventually;
 use rmi_testkit::nbd::*;
 
 use crate::served::*;
+
+/// Each reactor takes descriptors and memory too.
+fn two_cores() -> String {
+    let cpus = rmi::Runtime::new().unwrap().handle().cores().to_vec();
+    format!("{},{}", cpus[0], cpus[cpus.len() - 1])
+}
 
 fn fill_up(server: &Served) -> Client {
     let mut client = server.client();
@@ -55,9 +62,7 @@ fn a_limit_on_file_size_fails_only_the_writes_past_it() {
 #[test]
 fn without_descriptors_new_clients_are_refused_and_the_others_are_served() {
     let place = Place::new();
-    // Each reactor has descriptors too, so keep to two.
-    let cpus = rmi::Runtime::new().unwrap().handle().cores().to_vec();
-    let cores = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
+    let cores = two_cores();
     let mut server = place.serve(&format!(
         "ulimit -n 40; $SERVE --file disk --size 1M --cores {cores} $NBD"
     ));
@@ -72,6 +77,55 @@ fn without_descriptors_new_clients_are_refused_and_the_others_are_served() {
     eventually(|| connect().is_some_and(|mut client| client.read(0, 2) == Ok(b"ok".to_vec())));
     server.stop();
     assert_mentions(&server.log(), &["ulimit -n"]);
+}
+
+#[test]
+fn under_any_limit_on_address_space_it_serves_or_exits_and_says_why() {
+    let (place, cores) = (Place::new(), two_cores());
+    let serves_within = |mebibytes: u32| {
+        let script = format!(
+            "ulimit -v {}; exec '{RMI}' serve --memory 64M --nbd 0 --cores {cores}",
+            mebibytes << 10
+        );
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", &script])
+            .env("RMI_CONTROL_DIR", place.control());
+        let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let Some(uri) = BufReader::new(child.stdout.take().unwrap()).lines().next() else {
+            let output = child.wait_with_output().unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            // The loader, or Rust's own start of a thread, may be the first to fail.
+            let causes = [
+                "ulimit -v",
+                "failed to map",
+                "Cannot allocate",
+                "memory allocation",
+            ];
+            assert!(!output.status.success());
+            assert!(causes.iter().any(|it| said.contains(it)), "{said}");
+            return false;
+        };
+        let uri = uri.unwrap();
+        let outcome = std::panic::catch_unwind(|| {
+            // One on each reactor.
+            let mut clients = [(); 2].map(|()| Client::connect(&uri));
+            assert_eq!(clients[0].write(0, b"ok"), 0);
+            assert!(clients[1].read(0, 32 << 20).unwrap().starts_with(b"ok"));
+        });
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(outcome.is_ok(), "with {mebibytes} MiB");
+        true
+    };
+    let least = (32..1024)
+        .step_by(6)
+        .find(|&limit| serves_within(limit))
+        .unwrap();
+    assert!(least > 32);
+    for more in [24, 100, 180, 260, 340] {
+        assert!(serves_within(least + more), "{least} + {more}");
+    }
 }
 
 #[test]

@@ -33,6 +33,7 @@ fn needs_qemu_whose_images_are_refused_unless_they_are_called_raw() {
         place.run(&format!("rm -f image; {script}"));
         assert_refused(&place, "--file image $NBD", 2, name);
     }
+    assert_refused(&place, "--file image --read-only $NBD", 2, "--raw");
     let server = place.serve("$SERVE --file image --raw $NBD");
     assert_eq!(server.client().read(0, 8), Ok(QCOW2.to_vec()));
     place.run("qemu-img check -U image");

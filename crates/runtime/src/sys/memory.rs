@@ -13,6 +13,16 @@ pub(crate) fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// Has all OS threads that start later share one heap. glibc otherwise reserves 64 MiB of address
+/// space for each, which can use up a limit on it. Never parks.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointers, and changes the setting under the allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Anonymous memory, unmapped on drop.
 pub(crate) struct Mapping(Range<usize>);
 

@@ -50,7 +50,7 @@ impl FormatGuard {
             {
                 let message = format!(
                     "it is {}, and not a raw disk; {}, or if these bytes are the disk's own, say \
-                     so with the `raw` option",
+                     so with the `raw` option (`rmi serve --raw`)",
                     format.name, format.remedy
                 );
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
