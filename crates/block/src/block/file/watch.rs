@@ -90,8 +90,8 @@ impl Watch {
         })
     }
 
-    /// The change ends at `end`. It must follow at once, and [`after_change`](Self::after_change)
-    /// must follow it.
+    /// The change ends at `end`. It must reach the kernel next: that ends the batch, so no later
+    /// change relies on an old look.
     #[inline]
     pub(super) fn before_change(&self, file: BorrowedFd<'_>, end: u64) -> Result<()> {
         if self.canary.as_ref().is_none_or(|it| end > it.offset) {
@@ -105,8 +105,6 @@ impl Watch {
 
     #[inline]
     pub(super) fn after_change(&self, file: BorrowedFd<'_>) -> Result<()> {
-        // The batch may stay the same for as long as the reactor is idle.
-        self.note_look(Moment::BeforeChange, (0, 0));
         if self.is_first_in_batch(Moment::AfterChange) {
             self.look_at_inode(file)?;
         }
