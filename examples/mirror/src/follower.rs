@@ -1,10 +1,12 @@
 //! The follower's side: it applies the owner's changes, and delegates its own clients' requests.
 
 use fixedbitset::FixedBitSet;
+use rmi::block::{self, DeviceId};
 use serde::{Deserialize, Serialize};
 
-use crate::link::{Failure, Request, Result};
-use crate::replica::Change;
+use crate::link::{Failure, Request, Result, buffer};
+use crate::replica::{Block, Change};
+use crate::session::{Lag, SessionId};
 use crate::standing::{Generation, Standing, State};
 use crate::volume::{Place, Volume};
 
@@ -13,16 +15,21 @@ pub struct Invitation {
     pub owner: Standing,
     /// The follower as the owner has judged it. If it has changed since, this is void.
     pub follower: Standing,
+    pub dirty: FixedBitSet,
+    pub used: FixedBitSet,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Joined {
+    pub id: SessionId,
+    /// The follower's dirty regions and those that it has used, unless its disk has failed.
+    pub maps: Option<(FixedBitSet, FixedBitSet)>,
 }
 
 impl Volume {
-    /// Starts a session. Returns its id, and this copy's map: a former owner has one.
-    pub fn on_join(
-        &self,
-        invitation: Invitation,
-        _: &mut Request<'_>,
-    ) -> Result<(u64, FixedBitSet)> {
-        let check = || match self.replica.standing() == invitation.follower {
+    pub fn on_join(&self, invitation: Invitation, _: &mut Request<'_>) -> Result<Joined> {
+        let (replica, owner) = (&self.replica, &invitation.owner);
+        let check = || match replica.standing() == invitation.follower {
             true => Ok(()),
             false => Err(Failure::NotNow(
                 "the follower's state has just changed".into(),
@@ -34,49 +41,103 @@ impl Volume {
         self.ask_peer().map_err(deaf)?;
         let _quiet = self.gate.write();
         check()?;
-        let joined = self.replica.update(|mine| {
-            mine.origin = invitation.owner.origin;
-            mine.state = State::Stale;
-            mine.epoch = invitation.owner.epoch;
-            mine.generation = invitation.owner.next_generation();
-        })?;
-        tracing::info!("following {} in epoch {}", self.link.address, joined.epoch);
-        Ok((self.start_session(joined.revision).id, self.replica.dirty()))
+
+        let mine = replica.maps();
+        replica.expect_catch_up(&invitation.dirty, &invitation.used);
+        let joined = replica.update(|mine| {
+            *mine = Standing {
+                state: State::Stale,
+                generation: owner.next_generation(),
+                forked_at: None,
+                revision: mine.revision,
+                ..owner.clone()
+            };
+        });
+        let has_copy = replica.failure().is_none();
+        if has_copy {
+            joined?;
+        }
+        tracing::info!("following {} in epoch {}", self.link.address, owner.epoch);
+        let id = DeviceId::random().to_bytes();
+        self.start_session(id, has_copy, Lag::default());
+        let maps = has_copy.then_some((mine.dirty, mine.used));
+        Ok(Joined { id, maps })
     }
 
-    pub fn on_apply(&self, (id, change): (u64, Change), request: &mut Request<'_>) -> Result<()> {
-        let data = request.take()?;
-        self.replica.check(change, data.bufs())?;
+    /// Does the owner's bidding. If that fails, this copy is no longer up to date.
+    fn obey<R>(&self, id: SessionId, work: impl FnOnce() -> block::Result<R>) -> Result<R> {
         let _open = self.gate.read();
         let session = self.in_session(id)?;
-        // The owner's map has this too, but would lose it if its disk were restored from a backup.
-        if self.replica.state() == State::Stale {
-            self.replica.mark(change.range())?;
-        }
-        let applied = self.replica.apply(change, data.bufs());
-        if applied.is_err() {
-            session.life.cancel();
-            self.replica.shift(&[State::Follower], State::Stale)?;
-        }
-        Ok(applied?)
+        Ok(self.shield.run(work).inspect_err(|error| {
+            self.give_up(&session, error);
+            drop(self.replica.shift(&[State::Follower], State::Stale));
+        })?)
     }
 
-    pub fn on_caught_up(
+    pub fn on_apply(
         &self,
-        (id, generation): (u64, Generation),
+        (id, change): (SessionId, Change),
+        request: &mut Request<'_>,
+    ) -> Result<()> {
+        let (replica, data) = (&self.replica, request.take()?);
+        replica.check(&change, data.bufs())?;
+        self.obey(id, || {
+            // The owner sends no changes that overlap, but the upkeep may be reading this range.
+            let is_summing = replica.next_to_sum().is_some();
+            let _turn = is_summing.then(|| self.order.wait_for_turn(change.range()));
+            replica.apply(&change, data.bufs()).or_else(|_| {
+                // The owner has the blocks of any checksums that are given up here.
+                replica.abandon_unreadable_checksums(change.range())?;
+                replica.apply(&change, data.bufs())
+            })
+        })
+    }
+
+    pub fn on_commit(&self, (id, commits): (SessionId, u64), _: &mut Request<'_>) -> Result<()> {
+        self.obey(id, || self.replica.commit(commits))
+    }
+
+    pub fn on_inspect(
+        &self,
+        (id, (offset, len, wants_data)): (SessionId, (u64, u64, bool)),
+        request: &mut Request<'_>,
+    ) -> Result<Vec<Block>> {
+        let mut data = buffer(len)?;
+        let blocks = self.obey(id, || self.replica.inspect(offset, &mut data))?;
+        if wants_data {
+            request.give(data)?;
+        }
+        Ok(blocks)
+    }
+
+    /// The owner's clients wait for this, so the label is stored later.
+    pub fn on_sweep(
+        &self,
+        (id, (keep, commits)): (SessionId, (FixedBitSet, u64)),
         _: &mut Request<'_>,
     ) -> Result<()> {
         let _quiet = self.gate.write();
         self.in_session(id)?;
-        self.replica.clear_dirty();
-        self.replica
+        self.replica.sweep(&keep, commits);
+        Ok(())
+    }
+
+    pub fn on_caught_up(
+        &self,
+        (id, (generation, used)): (SessionId, (Generation, FixedBitSet)),
+        _: &mut Request<'_>,
+    ) -> Result<()> {
+        let _quiet = self.gate.write();
+        self.in_session(id)?;
+        self.replica.keep_used(&used);
+        (self.replica)
             .update(|mine| (mine.state, mine.generation) = (State::Follower, generation))?;
         tracing::info!("this copy is up to date");
         Ok(())
     }
 
     /// Has the owner do a request. This copy is never read for a client, since it may be stale.
-    pub fn delegate(&self, request: impl FnOnce(Place<'_>) -> Result<()>) -> Result<()> {
+    pub fn delegate<R>(&self, request: impl FnOnce(Place<'_>) -> Result<R>) -> Result<R> {
         let absent =
             "this node follows, and has no owner; start the other node, or promote this one";
         let session = self

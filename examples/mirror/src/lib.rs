@@ -7,19 +7,23 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `volume` | The `BlockDevice`: does a request here, or delegates it |
-//! | `owner` | Changes both copies, and catches the follower up |
+//! | `owner` | Changes and flushes both copies |
+//! | `repair`, `verify` | Checks what is read, and mends bad blocks from the other copy |
+//! | `lead` | Catches the follower up |
 //! | `follower` | Applies the owner's changes |
-//! | `watch` | Heartbeats, and acting on what they show |
+//! | `session`, `watch` | Heartbeats, and acting on what they show |
 //! | `standing` | The rules for which copy is right |
-//! | `operator` | Promoting, discarding and the status |
+//! | `tenure` | Whether an owner may trust that it still is one |
+//! | `succession` | Promoting, handing over and stopping |
+//! | `status` | What the operator is told |
 //! | `link` | The messages between the nodes, and how their data moves |
-//! | `replica`, `label` | One copy on its disk, with its dirty-region map; and the format |
+//! | `replica`, `shape`, `upkeep` | One copy on its disk, with its maps and checksums |
 //! | `order` | Turns for overlapping changes |
 //!
 //! ```
 //! use rmi::block::{BlockDevice, MemoryDevice, WriteOptions};
 //! use rmi::rdma::{Node, Transport};
-//! use rmi_mirror::{DATA_START, Mirror, Replica, Settings, Shape};
+//! use rmi_mirror::{Mirror, Replica, Settings, Shape};
 //!
 //! rmi::Runtime::new()?.block_on(|| {
 //!     let settings = Node::builder().transport(Transport::Tcp).listen("127.0.0.1:0");
@@ -27,8 +31,8 @@
 //!     let (east, west) = (node()?, node()?);
 //!     let addresses = [east.local_addrs()[0], west.local_addrs()[0]];
 //!     let start = |node, peer, is_owner| {
-//!         let disk = MemoryDevice::new(DATA_START + (8 << 20), 512)?;
 //!         let shape = Shape::new("demo", 8 << 20, 512, None)?;
+//!         let disk = MemoryDevice::new(shape.disk_size(), 512)?;
 //!         Mirror::start(Replica::create(disk, shape, is_owner)?, node, Settings::new(peer))
 //!     };
 //!     let (east, west) = (start(east, addresses[1], true)?, start(west, addresses[0], false)?);
@@ -45,18 +49,26 @@
 #![forbid(unsafe_code)]
 
 mod follower;
-mod label;
+mod lead;
 mod link;
-mod operator;
 mod order;
 mod owner;
+mod repair;
 mod replica;
+mod session;
+mod shape;
 mod standing;
+mod status;
+mod succession;
+mod tenure;
+mod upkeep;
+mod verify;
 mod volume;
 mod watch;
 
-pub use label::{DATA_START, Shape};
-pub use operator::Status;
 pub use replica::Replica;
+pub use shape::{DATA_START, Shape};
 pub use standing::State;
+pub use status::Status;
+pub use verify::Findings;
 pub use volume::{Mirror, Settings};

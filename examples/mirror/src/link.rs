@@ -18,31 +18,45 @@ const RDMA_FROM: usize = 8 << 10;
 #[derive(Clone, Copy)]
 pub enum Tag {
     /// Either way: how do you stand?
-    Heartbeat = 1,
+    Heartbeat = 21,
     /// From the owner: start a session.
     Join,
     /// From the owner: make this change.
     Apply,
+    /// From the owner: make your changes durable.
+    Commit,
+    /// From the owner: the copies are equal outside these regions.
+    Sweep,
     /// From the owner: you are up to date.
     CaughtUp,
+    /// From the owner: describe these blocks, and perhaps send them.
+    Inspect,
+    /// From the owner: I serve no more, and you have every change.
+    Release,
     /// From the follower: read for my client.
     Read,
     /// From the follower: change the volume for my client.
     Change,
+    /// From the follower: flush for my client.
+    Flush,
+    /// From the follower: compare the copies for my operator.
+    Verify,
     /// From the follower: let me be the owner.
     HandOver,
 }
 
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum Failure {
-    /// Nothing was done, and a later try may work.
+    /// A later try may work.
     #[error("{0}")]
     NotNow(String),
     /// The call may have been carried out, or may still be.
     #[error("{0}")]
     Lost(String),
-    #[error(transparent)]
+    #[error("on this node, {0}")]
     Disk(#[from] block::Error),
+    #[error("on the peer {0}, {1}")]
+    PeerDisk(String, block::Error),
 }
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -115,29 +129,28 @@ impl Link {
     }
 
     /// Makes a call whose handler fills `into`, with [`Request::give`].
-    pub fn pull(
+    pub fn pull<R: DeserializeOwned>(
         &self,
         tag: Tag,
         header: impl Serialize,
         mut into: BufsMut<'_>,
         timeout: Duration,
-    ) -> Result<()> {
+    ) -> Result<R> {
         let call = |remote: Option<&RemoteBuf>| {
             self.exchange(tag, &header, remote, Bufs::default(), timeout)
-                .map(|((), data)| data)
         };
         if into.len() >= RDMA_FROM {
             return self
                 .node
                 .with_exposed(into, Access::Write, |remote| call(Some(remote)))?
-                .map(drop);
+                .map(|(reply, _)| reply);
         }
-        let data = call(None)?;
+        let (reply, data) = call(None)?;
         if data.len() != into.len() {
             return Err(Failure::Lost("a reply has the wrong length".into()));
         }
         into.copy_from_slice(&data);
-        Ok(())
+        Ok(reply)
     }
 
     /// A request is its header, perhaps a `RemoteBuf`, and data. A reply is a result, and data.
@@ -155,7 +168,12 @@ impl Link {
             .for_each(|segment| request.extend_from_slice(segment));
         let reply = self.peer()?.timeout(timeout).call(tag as u16, &request)?;
         let (result, data) = postcard::take_from_bytes::<Result<R>>(&reply)?;
-        Ok((result?, data.to_vec()))
+        match result {
+            Ok(reply) => Ok((reply, data.to_vec())),
+            Err(Failure::Disk(error)) => Err(Failure::PeerDisk(self.address.clone(), error)),
+            Err(Failure::PeerDisk(_, error)) => Err(Failure::Disk(error)),
+            Err(failure) => Err(failure),
+        }
     }
 
     /// Answers the calls of `tag` for as long as `service` lives, each on a thread of `class`.
@@ -202,7 +220,7 @@ impl Request<'_> {
         let Some(remote) = &self.remote else {
             return Ok(IoBuf::from(self.inline));
         };
-        let mut data = buffer(remote.len())?;
+        let mut data = buffer(remote.len() as u64)?;
         self.peer.read(remote, 0, &mut data)?;
         Ok(data)
     }
@@ -218,9 +236,9 @@ impl Request<'_> {
 }
 
 /// Room for one request's data.
-pub fn buffer(len: usize) -> block::Result<IoBuf> {
-    match len {
-        ..=MAX_TRANSFER => Ok(IoBuf::try_unzeroed(len)?),
+pub fn buffer(len: u64) -> block::Result<IoBuf> {
+    match len as usize {
+        len @ ..=MAX_TRANSFER => Ok(IoBuf::try_unzeroed(len)?),
         _ => Err(block::ErrorKind::InvalidInput.into()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rmi::block::{self, BlockDevice, Error, ErrorKind, Info, WriteOptions, ZeroOptions};
 use rmi::io::{Bufs, BufsMut};
@@ -12,9 +12,12 @@ use rmi::{Builder, CancelToken, Class, Handle, JoinHandle, Priority};
 
 use crate::link::{Failure, Link, Result, Tag};
 use crate::order::Order;
+use crate::owner::Counts;
 use crate::replica::{Change, Replica};
+use crate::session::Session;
 use crate::standing::State;
-use crate::watch::Notes;
+use crate::status::Notes;
+use crate::tenure::Tenure;
 
 /// How a node finds its peer, and how long it waits.
 #[derive(Clone, Debug)]
@@ -43,15 +46,6 @@ impl Settings {
     }
 }
 
-/// A time in which the follower takes the owner's changes. Every call with data names its session,
-/// so one that arrives late is refused.
-#[derive(Clone)]
-pub struct Session {
-    pub id: u64,
-    /// Cancelling it ends the session, and every wait for a reply in it.
-    pub life: CancelToken,
-}
-
 /// What a node's threads share.
 pub struct Volume {
     pub replica: Replica,
@@ -60,18 +54,21 @@ pub struct Volume {
     /// Each request holds it for reading. Starting a session and changing roles hold it for writing,
     /// and so wait for the requests from before.
     pub gate: RwLock<()>,
-    pub session: Mutex<Option<Session>>,
+    pub session: Mutex<Option<Arc<Session>>>,
     pub order: Order,
+    pub counts: Counts,
+    pub tenure: Tenure,
     /// The peer's highest. An owner with a lower one is fenced: it serves nothing more.
     pub peer_epoch: AtomicU64,
-    /// Whether this owner has made sure, since it started, that it is still the owner.
-    pub is_confirmed: AtomicBool,
-    /// The changes that need a flush, and how many of them both copies have flushed.
-    pub changes: AtomicU64,
-    pub flushed: AtomicU64,
-    /// Bytes that the latest catch-up has copied.
-    pub copied: AtomicU64,
+    /// Whether the owner has stopped, and left this follower with every change. That is not stored,
+    /// since a backup would still say so when it was no longer true.
+    pub is_released: AtomicBool,
+    /// Held while the operator promotes this node.
+    pub promotion: Mutex<()>,
+    pub last_sweep: Mutex<Instant>,
     pub notes: Notes,
+    /// Cancelled when requests should no longer wait for an owner.
+    pub patience: CancelToken,
     pub stop: CancelToken,
     /// Never cancelled. A change that has begun goes on even if its client has left.
     pub shield: CancelToken,
@@ -85,12 +82,15 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    /// Starts serving `replica`, on the caller's runtime. It does not wait for the peer.
-    pub fn start(replica: Replica, node: Node, settings: Settings) -> block::Result<Self> {
+    /// Starts a node for `replica`, on the caller's runtime. It returns at once, but requests wait
+    /// until the node has met its peer, or has been promoted.
+    pub fn start(mut replica: Replica, node: Node, settings: Settings) -> block::Result<Self> {
+        replica.renew_seal()?;
         let class = |name: &str, priority| {
             let class = Class::builder(format!("mirror {name}")).priority(priority);
             class.cap(1024).reserve(2).build(&Handle::current())
         };
+        let (timeout, beat) = (settings.timeout, settings.beat());
         let volume = Arc::new(Volume {
             replica,
             link: Link::new(node, settings.peer.clone()),
@@ -98,12 +98,14 @@ impl Mirror {
             gate: RwLock::default(),
             session: Mutex::default(),
             order: Order::default(),
+            counts: Counts::default(),
+            tenure: Tenure::new(timeout),
             peer_epoch: AtomicU64::default(),
-            is_confirmed: AtomicBool::default(),
-            changes: AtomicU64::default(),
-            flushed: AtomicU64::default(),
-            copied: AtomicU64::default(),
+            is_released: AtomicBool::default(),
+            promotion: Mutex::default(),
+            last_sweep: Mutex::new(rmi::now()),
             notes: Notes::default(),
+            patience: CancelToken::new(),
             stop: CancelToken::new(),
             shield: CancelToken::new(),
             senders: class("senders", Priority::Normal)?,
@@ -117,23 +119,39 @@ impl Mirror {
         let link = &volume.link;
         link.serve(&volume, &heartbeats, Tag::Heartbeat, Volume::on_heartbeat)
             .and(link.serve(&volume, &control, Tag::Join, Volume::on_join))
+            .and(link.serve(&volume, &control, Tag::Sweep, Volume::on_sweep))
             .and(link.serve(&volume, &control, Tag::CaughtUp, Volume::on_caught_up))
+            .and(link.serve(&volume, &control, Tag::Release, Volume::on_release))
             .and(link.serve(&volume, &control, Tag::HandOver, Volume::on_hand_over))
             .and(link.serve(&volume, &copies, Tag::Apply, Volume::on_apply))
+            .and(link.serve(&volume, &copies, Tag::Commit, Volume::on_commit))
+            .and(link.serve(&volume, &copies, Tag::Inspect, Volume::on_inspect))
             .and(link.serve(&volume, &delegated, Tag::Read, Volume::on_read))
             .and(link.serve(&volume, &delegated, Tag::Change, Volume::on_change))
+            .and(link.serve(&volume, &delegated, Tag::Flush, Volume::on_flush))
+            .and(link.serve(&volume, &delegated, Tag::Verify, Volume::on_verify))
             .map_err(std::io::Error::from)?;
 
         let mut mirror = Self {
             volume,
             threads: Vec::new(),
         };
-        mirror.every_beat("heartbeat", &heartbeats, Volume::beat)?;
-        mirror.every_beat("keeper", &control, Volume::keep)?;
+        // The peer's timeout may be far shorter than this node's.
+        let tick = (2 * beat).min(Duration::from_millis(50));
+        mirror.repeat("clock", &heartbeats, tick, |it| it.tenure.tick())?;
+        mirror.repeat("heartbeat", &heartbeats, beat, Volume::beat)?;
+        mirror.repeat("sessions", &control, beat, Volume::meet_peer)?;
+        mirror.repeat("upkeep", &control, timeout, Volume::look_after_disk)?;
         Ok(mirror)
     }
 
-    fn every_beat(&mut self, name: &str, class: &Class, work: fn(&Volume)) -> block::Result<()> {
+    fn repeat(
+        &mut self,
+        name: &str,
+        class: &Class,
+        interval: Duration,
+        work: fn(&Volume),
+    ) -> block::Result<()> {
         let volume = Arc::clone(&self.volume);
         let thread = Builder::new()
             .name(name.into())
@@ -142,7 +160,7 @@ impl Mirror {
         self.threads.push(thread.spawn(move || {
             while !volume.stop.is_cancelled() {
                 work(&volume);
-                volume.stop.wait_timeout(volume.settings.beat());
+                volume.stop.wait_timeout(interval);
             }
         })?);
         Ok(())
@@ -153,26 +171,38 @@ impl Mirror {
         self.volume.stop.child()
     }
 
-    /// Does a request here if this node is the owner, and else there.
-    fn attempt(&self, request: impl FnOnce(Place<'_>) -> Result<()>) -> Result<()> {
-        match self.volume.replica.state() {
-            State::Diverged => Err(Error::new(ErrorKind::Offline, DIVERGED).into()),
-            State::Follower | State::Stale => self.volume.delegate(request),
-            _ => self.volume.as_owner(None, || request(Place::Here)),
-        }
+    /// From now on, a request that finds no owner fails at once. Call it before a shutdown.
+    pub fn stop_waiting(&self) {
+        self.volume.patience.cancel();
     }
 
-    /// Keeps trying while the volume has no owner.
-    fn submit(&self, mut request: impl FnMut(Place<'_>) -> Result<()>) -> block::Result<()> {
+    /// Whether this node has acknowledged writes that no flush has yet made durable.
+    pub fn has_unflushed_writes(&self) -> bool {
+        self.volume.counts.has_unflushed_writes()
+    }
+
+    /// Does a request here if this node is the owner, and else there. It keeps trying while the
+    /// volume has no owner.
+    pub(crate) fn submit<R>(
+        &self,
+        mut request: impl FnMut(Place<'_>) -> Result<R>,
+    ) -> block::Result<R> {
         let (volume, mut deadline) = (&self.volume, None);
         loop {
-            let cause = match self.attempt(&mut request) {
-                Ok(()) => return Ok(()),
-                Err(Failure::Disk(error)) => return Err(error),
+            let outcome = match volume.replica.state() {
+                State::Diverged => return Err(Error::new(ErrorKind::Offline, DIVERGED)),
+                State::Follower | State::Stale => volume.delegate(&mut request),
+                _ => volume.as_owner(None, || request(Place::Here)),
+            };
+            let cause = match outcome {
+                Ok(reply) => return Ok(reply),
                 Err(Failure::NotNow(cause) | Failure::Lost(cause)) => cause,
+                Err(ref failure @ (Failure::Disk(ref error) | Failure::PeerDisk(_, ref error))) => {
+                    return Err(Error::new(error.kind(), failure.to_string()));
+                }
             };
             let deadline = *deadline.get_or_insert(rmi::now() + volume.settings.patience);
-            if rmi::now() >= deadline {
+            if rmi::now() >= deadline || volume.patience.is_cancelled() {
                 return Err(Error::new(ErrorKind::Offline, cause));
             } else if CancelToken::current().wait_timeout(volume.settings.beat() / 4) {
                 return Err(ErrorKind::Cancelled.into());
@@ -180,65 +210,26 @@ impl Mirror {
         }
     }
 
-    fn change(&self, change: Change, data: Bufs<'_>) -> block::Result<()> {
-        self.volume.replica.check(change, data)?;
-        self.submit(|place| self.change_at(place, change, data))
-    }
-
-    fn change_at(&self, place: Place<'_>, change: Change, data: Bufs<'_>) -> Result<()> {
+    fn change(&self, change: &Change, data: Bufs<'_>, fua: bool) -> block::Result<()> {
         let Volume { link, settings, .. } = &*self.volume;
-        match place {
-            Place::Here => self.volume.change_both(change, data),
-            // This client would outlive a power cut at the owner, and never hear what its cache lost.
-            Place::There(session) => link.push(
-                Tag::Change,
-                (session.id, change.durable()),
-                data,
-                settings.patience,
-            ),
-        }
+        self.submit(|place| match place {
+            Place::Here => self.volume.change_both(change, data, fua),
+            // The owner forces it to disk. This client would outlive a power cut there, and never
+            // hear what a cache had lost.
+            Place::There(session) => {
+                link.push(Tag::Change, (session.id, change), data, settings.patience)
+            }
+        })
     }
 }
 
-pub const DIVERGED: &str = "the copies have diverged, so this one is not served; \
-    `mirror discard` gives up its changes, and `mirror promote --force` those of the other";
+pub const DIVERGED: &str = "the copies have diverged, after a forced promotion or a restored \
+    backup, so this one is not served; `mirror discard` gives up its data, and \
+    `mirror promote --force` that of the other";
 
 pub enum Place<'a> {
     Here,
     There(&'a Session),
-}
-
-impl Volume {
-    pub fn session(&self) -> Option<Session> {
-        self.session
-            .lock()
-            .clone()
-            .filter(|it| !it.life.is_cancelled())
-    }
-
-    /// The present session, if it is `id`.
-    pub fn in_session(&self, id: u64) -> Result<Session> {
-        let session = self.session().filter(|it| it.id == id);
-        session.ok_or_else(|| Failure::NotNow("the session has ended".into()))
-    }
-
-    /// The caller holds the gate for writing.
-    pub fn start_session(&self, id: u64) -> Session {
-        self.end_session();
-        let session = Session {
-            id,
-            life: self.stop.child(),
-        };
-        self.session.lock().insert(session).clone()
-    }
-
-    pub fn end_session(&self) {
-        self.session.lock().iter().for_each(|it| it.life.cancel());
-    }
-
-    pub fn is_fenced(&self) -> bool {
-        self.peer_epoch.load(SeqCst) > self.replica.epoch()
-    }
 }
 
 impl BlockDevice for Mirror {
@@ -250,34 +241,26 @@ impl BlockDevice for Mirror {
         let (volume, len) = (&self.volume, into.len());
         self.info().check_read(offset, len)?;
         self.submit(|place| match place {
-            Place::Here => Ok(volume.replica.read(offset, into.reborrow())?),
+            Place::Here => volume.read_checked(offset, into.reborrow()),
             Place::There(session) => {
-                let header = (session.id, offset, len);
-                volume
-                    .link
-                    .pull(Tag::Read, header, into.reborrow(), volume.settings.patience)
+                let (header, patience) =
+                    ((session.id, offset, len as u64), volume.settings.patience);
+                (volume.link).pull(Tag::Read, header, into.reborrow(), patience)
             }
         })
     }
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> block::Result<()> {
-        let (len, fua) = (from.len() as u64, options.fua);
-        self.change(Change::Write { offset, len, fua }, from)
+        self.info().check_write(offset, from.len())?;
+        let change = Change::Write(offset..offset + from.len() as u64);
+        self.change(&change, from, options.fua)
     }
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> block::Result<()> {
-        let ZeroOptions {
-            fua, may_discard, ..
-        } = options;
-        self.change(
-            Change::Zero {
-                offset,
-                len,
-                fua,
-                may_discard,
-            },
-            Bufs::default(),
-        )
+        self.info().check_change(offset, len)?;
+        let (range, may_discard) = (offset..offset + len, options.may_discard);
+        let change = Change::Zero { range, may_discard };
+        self.change(&change, Bufs::default(), options.fua)
     }
 
     /// A discarded range may hold anything, but both copies must hold the same.
@@ -285,28 +268,26 @@ impl BlockDevice for Mirror {
         self.write_zeroes(offset, len, ZeroOptions::new().with_may_discard(true))
     }
 
+    /// It covers what was written through either node, so it needs the owner.
     fn flush(&self) -> block::Result<()> {
-        let flush = |place: Place<'_>| self.change_at(place, Change::Flush, Bufs::default());
-        if self.volume.replica.state().is_owner() {
-            return self.submit(flush);
+        let volume = &self.volume;
+        if volume.is_released.load(SeqCst) && !volume.is_fenced() {
+            return Ok(());
         }
-        match self.attempt(flush) {
-            Ok(()) => Ok(()),
-            Err(Failure::Disk(error)) if self.volume.replica.state() != State::Diverged => {
-                Err(error)
+        self.submit(|place| match place {
+            Place::Here => volume.flush_as_owner(),
+            Place::There(session) => {
+                (volume.link).call(Tag::Flush, session.id, volume.settings.patience)
             }
-            // What this node has delegated is durable already, so there is no need to wait for an owner.
-            Err(_) => self.volume.replica.flush(),
-        }
+        })
     }
 }
 
 impl Drop for Mirror {
     fn drop(&mut self) {
-        if let Err(error) = self.volume.settle() {
+        if let Err(error) = self.volume.shield.run(|| self.volume.shut_down()) {
             tracing::warn!("could not flush both copies before stopping: {error}");
         }
-        self.volume.stop.cancel();
         self.threads
             .drain(..)
             .for_each(|thread| drop(thread.join()));

@@ -1,157 +1,162 @@
 //! Heartbeats, and acting on what they show.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use rmi::sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::link::{Failure, Request, Result, Tag};
-use crate::standing::{Generation, Standing, State, Verdict};
-use crate::volume::{DIVERGED, Session, Volume};
+use crate::session::SessionId;
+use crate::standing::{Deposed, Standing, State, Verdict};
+use crate::tenure::Doubts;
+use crate::volume::{DIVERGED, Volume};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Pulse {
     pub standing: Standing,
-    session: Option<u64>,
-}
-
-/// The latest news for the status. Each is logged when it changes.
-#[derive(Default)]
-pub struct Notes {
-    pub peer: Mutex<String>,
-    pub problem: Mutex<String>,
+    /// Why its disk is out of use, if it is.
+    pub failure: Option<String>,
+    session: Option<SessionId>,
+    timeout: Duration,
 }
 
 impl Volume {
     /// It waits for no disk, and not for the gate.
     pub fn on_heartbeat(&self, (): (), _: &mut Request<'_>) -> Result<Pulse> {
-        let (standing, session) = (self.replica.standing(), self.session().map(|it| it.id));
-        Ok(Pulse { standing, session })
+        Ok(Pulse {
+            standing: self.replica.standing(),
+            failure: self.replica.failure().map(str::to_owned),
+            session: self.session().map(|it| it.id),
+            timeout: self.settings.timeout,
+        })
     }
 
     pub fn ask_peer(&self) -> Result<Pulse> {
-        let pulse: Pulse = self.link.call(Tag::Heartbeat, (), self.settings.timeout)?;
+        let timeout = self.settings.timeout;
+        let pulse: Pulse = self.link.call(Tag::Heartbeat, (), timeout)?;
         self.replica
             .standing()
             .check_same_volume(&pulse.standing)
             .map_err(Failure::Lost)?;
         self.peer_epoch.fetch_max(pulse.standing.epoch, SeqCst);
+        self.tenure.set_timeout(timeout.min(pulse.timeout));
         Ok(pulse)
     }
 
     /// Ends the session if the peer is silent, or has left it.
     pub fn beat(&self) {
-        let session = self.session();
-        let was_up_to_date = self.replica.state() == State::Follower;
-        let pulse = self.ask_peer();
-        let news = match &pulse {
-            Ok(Pulse { standing, .. }) => format!("{}, epoch {}", standing.state, standing.epoch),
-            Err(cause) => format!("lost: {cause}"),
-        };
-        let before = std::mem::replace(&mut *self.notes.peer.lock(), news.clone());
-        if before != news && !self.stop.is_cancelled() {
+        let (session, doubts) = (self.session(), self.tenure.doubts());
+        let state = self.replica.state();
+        let pulse = self.ask_peer().map_err(|cause| cause.to_string());
+        if let Some(news) = self
+            .notes
+            .hear(&pulse)
+            .filter(|_| !self.stop.is_cancelled())
+        {
             tracing::info!("the peer is {news}");
         }
         let Some(session) = session else { return };
         match pulse {
-            // The follower is the first to start a session, so only the owner can miss the other.
-            Ok(pulse) if pulse.session != Some(session.id) && self.replica.state().is_owner() => {
-                self.give_up(&session, &"the follower has left it");
+            Err(cause) => self.give_up(&session, &cause),
+            Ok(Pulse {
+                failure: Some(failure),
+                ..
+            }) if state.is_owner() && session.has_copy => self.give_up(&session, &failure),
+            Ok(pulse) if pulse.session == Some(session.id) => {
+                if state.is_owner() && !session.life.is_cancelled() {
+                    self.tenure.confirm(doubts);
+                }
             }
+            // The follower is the first to start a session, so only the owner can miss the other.
+            Ok(_) if state.is_owner() => self.give_up(&session, &"the follower has left it"),
             // The follower's session has had both ends once its catch-up is over.
-            Ok(pulse) if pulse.session != Some(session.id) && was_up_to_date => {
+            Ok(pulse) if state == State::Follower || !pulse.standing.state.is_owner() => {
                 self.give_up(&session, &"the owner has left it");
             }
             Ok(_) => {}
-            Err(cause) => self.give_up(&session, &cause),
-        }
-    }
-
-    pub fn give_up(&self, session: &Session, cause: &dyn std::fmt::Display) {
-        if !session.life.is_cancelled() {
-            session.life.cancel();
-            tracing::warn!("the session with {} has ended: {cause}", self.link.address);
         }
     }
 
     /// Between sessions: looks at the peer, and does what its standing calls for.
-    pub fn keep(&self) {
+    pub fn meet_peer(&self) {
         // Read first, so that it is never judged by an answer from before its last change.
-        let mine = self.replica.standing();
+        let (mine, doubts) = (self.replica.standing(), self.tenure.doubts());
         if self.session().is_some() {
-            return;
+            // Only a follower comes here in a session, and its sweeps leave the label for later.
+            return drop(self.replica.store_maps_if_shrunk());
         }
-        self.notes.problem.lock().clear();
-        let Ok(Pulse {
-            standing: theirs, ..
-        }) = self.ask_peer()
-        else {
-            // An owner that had recorded the loss carries on. Any other may have been replaced.
-            if matches!(self.replica.state(), State::Alone | State::Ahead) {
-                self.is_confirmed.store(true, SeqCst);
+        let mut outcome = match self.ask_peer() {
+            Ok(pulse) => self.meet(&mine, pulse.standing, doubts),
+            Err(_) => {
+                self.tenure.note_silence(doubts, self.settings.timeout);
+                Ok(())
             }
-            return;
         };
-        let Err(failure) = self.meet(&mine, theirs) else {
-            return;
-        };
-        if matches!(failure, Failure::Disk(_)) && !self.stop.is_cancelled() {
-            tracing::error!("a disk has failed, here or on the peer: {failure}");
-            *self.notes.problem.lock() = failure.to_string();
+        if mine.state.is_owner() {
+            outcome = outcome.and(self.sweep_alone());
+        }
+        *self.notes.last_failure.lock() = outcome.as_ref().err().map(Failure::to_string);
+        if let Err(failure @ (Failure::Disk(_) | Failure::PeerDisk(..))) = outcome
+            && !self.stop.is_cancelled()
+            && self.replica.failure().is_none()
+        {
+            tracing::error!("{failure}");
             self.stop.wait_timeout(self.settings.timeout);
         }
     }
 
-    fn meet(&self, mine: &Standing, theirs: Standing) -> Result<()> {
+    fn meet(&self, mine: &Standing, theirs: Standing, doubts: Doubts) -> Result<()> {
         match mine.judge(&theirs) {
-            Verdict::StepDown { may_follow } => self.step_down(&theirs, may_follow),
-            Verdict::FallBehind => self.fall_behind(mine),
-            Verdict::Lead { is_whole } => {
-                let result = self.lead(theirs, is_whole);
-                // A follower that refuses may have just been promoted. One whose disk fails has not.
-                if matches!(result, Err(Failure::Disk(_))) {
-                    self.is_confirmed.store(true, SeqCst);
-                }
-                result
-            }
+            Verdict::StepDown(cause) => self.step_down(mine, &theirs, cause),
+            Verdict::Become(state) => self.fall_behind(mine, state),
+            Verdict::Lead { is_whole } => self.lead(theirs, is_whole),
             Verdict::Nothing => {
-                self.is_confirmed.store(true, SeqCst);
+                if mine.state.is_owner() {
+                    self.tenure.confirm(doubts);
+                }
                 Ok(())
             }
         }
     }
 
-    fn fall_behind(&self, judged: &Standing) -> Result<()> {
+    fn fall_behind(&self, judged: &Standing, state: State) -> Result<()> {
         let _quiet = self.gate.write();
         if self.replica.standing() == *judged && self.session().is_none() {
-            self.replica.shift(&[State::Follower], State::Stale)?;
+            self.is_released.store(false, SeqCst);
+            self.replica.demote(|mine| {
+                mine.state = state;
+                if state == State::Diverged {
+                    mine.fork();
+                }
+            })?;
         }
         Ok(())
     }
 
-    fn step_down(&self, theirs: &Standing, may_follow: bool) -> Result<()> {
-        self.is_confirmed.store(false, SeqCst);
+    fn step_down(&self, judged: &Standing, theirs: &Standing, cause: Deposed) -> Result<()> {
+        self.tenure.give_up();
         let _quiet = self.gate.write();
-        let has_diverged = self.is_ahead() || !may_follow;
-        self.replica.flush()?;
-        self.replica.update(|mine| {
-            let is_related = mine.shares_history_with(theirs);
-            mine.generation = if is_related {
-                theirs.generation
-            } else {
-                Generation::default()
-            };
-            mine.state = if has_diverged {
-                State::Diverged
-            } else {
+        let mine = self.replica.standing();
+        if mine.epoch != judged.epoch {
+            return Ok(());
+        }
+        let may_follow =
+            cause == Deposed::Promoted && !self.is_ahead() && mine.shares_history_with(theirs);
+        drop(self.replica.flush());
+        self.replica.demote(|mine| {
+            mine.state = if may_follow {
                 State::Stale
+            } else {
+                State::Diverged
             };
-            mine.epoch = mine.epoch.max(theirs.epoch);
+            // With a higher epoch, it makes a rival step down too.
+            mine.epoch = mine.epoch.max(theirs.epoch) + u64::from(cause == Deposed::Rival);
+            mine.fork();
         })?;
-        self.flushed.store(self.changes.load(SeqCst), SeqCst);
-        match has_diverged {
-            true => tracing::error!("{DIVERGED}"),
-            false => tracing::warn!("the other node has been promoted, so this one follows"),
+        self.counts.forget();
+        match may_follow {
+            true => tracing::warn!("{cause}, so this one follows"),
+            false => tracing::error!("{cause}: {DIVERGED}"),
         }
         Ok(())
     }

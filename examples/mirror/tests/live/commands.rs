@@ -2,7 +2,7 @@
 
 use rmi_testkit::process::{Signal, assert_mentions, free_port};
 
-use crate::{create, field, node, place, wait_until_mirrored};
+use crate::{COMPARE, create, field, node, place, wait_until_mirrored};
 
 #[test]
 fn both_nodes_export_one_volume_and_a_clean_restart_copies_nothing() {
@@ -22,7 +22,8 @@ fn both_nodes_export_one_volume_and_a_clean_restart_copies_nothing() {
         assert!(nodes[1 - side].client().read(512, len).unwrap() == bytes);
     }
     nodes.iter_mut().for_each(|node| node.stop());
-    place.run("cmp --ignore-initial 1M 0 1; [ ! -e 0.sock ]");
+    place.run(COMPARE);
+    place.run("[ ! -e 0.sock ]");
     assert_eq!(
         [field(&place, 0, "state"), field(&place, 0, "dirty")],
         ["owner", "0 bytes"]
@@ -46,7 +47,7 @@ fn mistakes_are_explained_and_change_nothing() {
     for (arguments, cause) in [
         ("create 0 --name vol --size 4M", "in use"),
         ("create notes --name vol --size 4M", "in use"),
-        ("create notes --name vol --size 1G", "needs 1074790400"),
+        ("create notes --name vol --size 1G", "needs 1083183104"),
         ("create new --name 'a b' --size 4M", "letters"),
         ("create new --name vol --size 1000", "whole blocks"),
         (
@@ -56,8 +57,13 @@ fn mistakes_are_explained_and_change_nothing() {
         ("status notes", "no mirror's label"),
         ("status absent", "absent"),
         ("promote 1", "start it first"),
+        ("verify 1", "start it first"),
+        (
+            "serve 0 --listen 127.0.0.1:0 --peer 127.0.0.1:1 --nbd 0.0.0.0:0",
+            "--allow-unauthenticated",
+        ),
         (&format!("serve notes {serve}"), "no mirror's label"),
-        (&format!("serve short {serve}"), "needs 5242880"),
+        (&format!("serve short {serve}"), "truncated"),
         (&format!("serve 0 {serve} --timeout 0"), "0.5 to"),
         (
             &format!("serve 0 {serve} --key-file absent"),

@@ -41,4 +41,4 @@ for side in 2 1; do
 done
 for side in 1 2; do "$mirror" status $side; done
 for side in 1 2; do kill "${targets[side]}" && wait "${targets[side]}"; done
-cmp --ignore-initial 1M 1 2 && echo "the copies are identical"
+cmp --ignore-initial 1M --bytes 16M 1 2 && echo "the copies are identical"

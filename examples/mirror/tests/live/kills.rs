@@ -8,7 +8,7 @@ use rmi_testkit::eventually;
 use rmi_testkit::nbd::{self, Client};
 use rmi_testkit::process::Signal;
 
-use crate::{create, field, node, place, wait_until_mirrored};
+use crate::{COMPARE, create, field, node, place, wait_until_mirrored};
 
 const BLOCK: usize = 4096;
 /// Each of four writers has this many blocks to itself. All of them overwrite the next 8.
@@ -139,11 +139,12 @@ fn needs_network_for_50_kills_and_partitions_that_lose_no_acknowledged_write() {
                     // On a slow machine the owner may have lost its follower before it was killed.
                     let promote = || {
                         place
-                            .try_run(&format!("\"$RMI\" promote {follower}"))
+                            .try_run(&format!("\"$RMI\" promote --force {follower}"))
                             .status
                             .success()
                     };
-                    if field(&place, owner, "state") == "owner" && promote() {
+                    let states = [owner, follower].map(|side| field(&place, side, "state"));
+                    if states == ["owner", "follower"] && promote() {
                         promotions += 1;
                         model.wait_for_writes(follower);
                     }
@@ -161,12 +162,12 @@ fn needs_network_for_50_kills_and_partitions_that_lose_no_acknowledged_write() {
         });
         model.check(nodes[round % 2].client(), round);
         wait_until_mirrored(&place);
-        place.run("cmp --ignore-initial 1M 0 1");
+        place.run(COMPARE);
     }
     assert!(
         promotions >= 5,
         "only {promotions} of 10 failovers took place"
     );
     nodes.iter_mut().for_each(|node| node.stop());
-    place.run("cmp --ignore-initial 1M 0 1");
+    place.run(COMPARE);
 }

@@ -4,10 +4,15 @@ mod commands;
 #[cfg(all(feature = "spdk", feature = "verbs"))]
 mod guest;
 mod kills;
+mod mishaps;
 
 use std::time::Duration;
 
 use rmi_testkit::process::Place;
+
+/// The data and its checksums. The last page is each copy's own.
+const COMPARE: &str =
+    "cmp --ignore-initial 1M --bytes $(($(stat -c %s 0) - 1024 * 1024 - 4096)) 0 1";
 
 fn place(seconds: u64) -> Place {
     Place::new(

@@ -124,18 +124,15 @@ fn scenario() {
         match random(0..7) {
             0..=3 => {
                 side.crash();
-                // The operator fails over, unless the dead owner was ahead.
+                // The operator fails over, and forces that only if the dead owner was not ahead.
                 let (dead, living) = (side.label(), other.status());
-                let is_safe =
-                    matches!(dead.state, State::Owner | State::Alone) && dead.epoch == living.epoch;
-                let is_promoted = is_safe && random(0..3) > 0 && other.promote(false).is_ok();
-                PROMOTIONS.fetch_add(is_promoted.into(), SeqCst);
+                let is_safe = matches!(dead.state, State::Owner | State::Alone)
+                    && (living.state, living.epoch) == (State::Follower, dead.epoch);
+                if random(0..3) > 0 && other.promote(is_safe).is_ok() {
+                    PROMOTIONS.fetch_add(is_safe.into(), SeqCst);
+                }
                 pause(down);
                 restart(one);
-                // One that was alone would carry on if it could not reach the new owner.
-                if is_promoted && dead.state == State::Alone {
-                    wait_until_mirrored(&sides);
-                }
             }
             4 => {
                 side.crash();
@@ -178,6 +175,13 @@ fn scenario() {
         );
     }
     assert_identical(&sides);
+    // No power cut has left a block with the wrong checksum.
+    let findings = sides[0].verify();
+    assert_eq!(
+        findings.repaired_on_owner + findings.repaired_on_follower,
+        0
+    );
+    assert_eq!(findings.unrepaired, []);
 }
 
 #[test]

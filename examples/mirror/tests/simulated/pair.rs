@@ -1,14 +1,15 @@
 //! Two simulated machines with a copy each.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rmi::block::{BlockDevice, Result, WriteOptions};
 use rmi::rdma::Node;
-use rmi::sim::{Disk, Machine};
+use rmi::sim::{Disk, Machine, Simulation};
 use rmi::{CancelToken, Handle};
-use rmi_mirror::{DATA_START, Mirror, Replica, Settings, Shape, State, Status};
+use rmi_mirror::{DATA_START, Findings, Mirror, Replica, Settings, Shape, State, Status};
 
 pub const SIZE: u64 = 256 << 10;
 pub const REGION: u64 = 16 << 10;
@@ -24,6 +25,8 @@ pub struct Side {
     pub machine: Machine,
     pub disk: Disk,
     jobs: Arc<Mutex<VecDeque<Job>>>,
+    /// The test sets it, and the machine clears it when its node has stopped.
+    is_stopping: Arc<AtomicBool>,
 }
 
 pub fn shape() -> Shape {
@@ -39,6 +42,21 @@ pub fn pair() -> [Side; 2] {
     sides.iter().for_each(Side::start);
     wait_until_mirrored(&sides);
     sides
+}
+
+/// Runs `scenario` on a new pair, for a few seeds.
+pub fn check(scenario: fn([Side; 2])) {
+    let _limit = rmi_testkit::time_limit();
+    Simulation::new()
+        .seeds(0..5)
+        .check(move || scenario(pair()));
+}
+
+/// Until both copies' maps are empty, on their disks too.
+pub fn wait_until_clean(sides: &[Side; 2]) {
+    let dirty = || sides.each_ref().map(|side| side.status().dirty);
+    wait_until(dirty, |dirty| *dirty == [0, 0]);
+    rmi::sleep(TIMEOUT / 5);
 }
 
 #[track_caller]
@@ -70,7 +88,7 @@ pub fn assert_identical(sides: &[Side; 2]) {
 impl Side {
     pub fn new(name: &'static str, peer: &'static str, is_owner: bool) -> Self {
         let machine = Machine::new(name);
-        let disk = machine.add_disk(DATA_START + SIZE, 512);
+        let disk = machine.add_disk(shape().disk_size(), 512);
         Replica::create(disk.clone(), shape(), is_owner).unwrap();
         Self {
             name,
@@ -78,6 +96,7 @@ impl Side {
             machine,
             disk,
             jobs: Arc::default(),
+            is_stopping: Arc::default(),
         }
     }
 
@@ -88,6 +107,7 @@ impl Side {
             patience: 5 * TIMEOUT,
             ..Settings::new(format!("{}:7000", self.peer))
         };
+        let is_stopping = Arc::clone(&self.is_stopping);
         self.machine.start(2, move || {
             let node = Node::builder()
                 .key("a key of sixteen bytes")
@@ -96,15 +116,25 @@ impl Side {
                 .peer_timeout(TIMEOUT)
                 .receive_slots(16)
                 .build(&Handle::current());
-            let mirror = Mirror::start(Replica::open(disk).unwrap(), node.unwrap(), settings);
+            let replica = Replica::open(disk).unwrap().named(name);
+            let mirror = Mirror::start(replica, node.unwrap(), settings);
             let mirror = Arc::new(mirror.unwrap());
-            while !CancelToken::current().wait_timeout(TICK) {
+            while !CancelToken::current().wait_timeout(TICK) && !is_stopping.load(SeqCst) {
                 let jobs = std::mem::take(&mut *jobs.lock().unwrap());
                 for (job, mirror) in jobs.into_iter().zip(std::iter::repeat(Arc::clone(&mirror))) {
                     rmi::spawn(move || job(mirror));
                 }
             }
+            drop(mirror);
+            is_stopping.store(false, SeqCst);
         });
+    }
+
+    /// A clean stop. No job may be running.
+    pub fn stop(&self) {
+        self.is_stopping.store(true, SeqCst);
+        wait_until(|| self.is_stopping.load(SeqCst), |is_stopping| !is_stopping);
+        self.crash();
     }
 
     pub fn crash(&self) {
@@ -167,9 +197,40 @@ impl Side {
         bytes
     }
 
-    pub fn overwrite(&self, bytes: &[u8]) {
-        self.disk
-            .write(0, bytes.into(), WriteOptions::new().with_fua(true))
-            .unwrap();
+    pub fn image(&self) -> Vec<u8> {
+        self.raw(0, shape().disk_size())
+    }
+
+    pub fn overwrite(&self, offset: u64, bytes: &[u8]) {
+        let durable = WriteOptions::new().with_fua(true);
+        self.disk.write(offset, bytes.into(), durable).unwrap();
+    }
+
+    /// Spoils a sector of the volume, behind the node's back.
+    pub fn corrupt(&self, offset: u64) {
+        self.overwrite(DATA_START + offset, &[0xEE; 512]);
+    }
+
+    /// Replaces a crashed machine's copy with a new one.
+    pub fn create_anew(&self, is_owner: bool) {
+        self.overwrite(0, &vec![0; DATA_START as usize]);
+        self.overwrite(
+            DATA_START,
+            &vec![9; (shape().disk_size() - DATA_START) as usize],
+        );
+        Replica::create(self.disk.clone(), shape(), is_owner).unwrap();
+    }
+
+    pub fn verify(&self) -> Findings {
+        self.run(|mirror| mirror.verify(|_| ())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn wait_for_problem(&self, part: &str) {
+        let is_it = |problem: &String| problem.contains(part);
+        wait_until(
+            || self.status(),
+            |it| it.problem.as_ref().is_some_and(is_it),
+        );
     }
 }

@@ -2,21 +2,10 @@
 
 use rmi::block::{BlockDevice, ErrorKind, Fault, Operation, WriteOptions, conformance};
 use rmi::sim::{Simulation, random};
-use rmi_mirror::{DATA_START, Mirror, Replica, State};
+use rmi_mirror::{DATA_START, Mirror, State};
 use rmi_testkit::process::assert_mentions;
 
 use crate::pair::*;
-
-fn check(scenario: fn([Side; 2])) {
-    let _limit = rmi_testkit::time_limit();
-    Simulation::new()
-        .seeds(0..5)
-        .check(move || scenario(pair()));
-}
-
-fn wait_until_clean(owner: &Side) {
-    wait_until(|| owner.status(), |it| it.dirty == 0);
-}
 
 #[test]
 fn either_node_keeps_the_contract_of_a_device() {
@@ -55,7 +44,7 @@ fn a_catch_up_copies_only_what_changed_even_after_the_owners_crash() {
     check(|sides| {
         let [owner, follower] = &sides;
         owner.write(9 * REGION, 1).unwrap();
-        wait_until_clean(owner);
+        wait_until_clean(&sides);
         follower.crash();
         owner.wait_for(State::Alone);
         [0, 512, 5 * REGION]
@@ -68,8 +57,8 @@ fn a_catch_up_copies_only_what_changed_even_after_the_owners_crash() {
         );
 
         owner.start();
-        assert_eq!(owner.read(512).unwrap(), 2);
         follower.start();
+        assert_eq!(owner.read(512).unwrap(), 2);
         wait_until_mirrored(&sides);
         assert_eq!(owner.status().copied, 2 * REGION);
         assert_identical(&sides);
@@ -88,8 +77,60 @@ fn a_restarted_owner_serves_nothing_until_it_hears_its_peer_or_its_operator() {
         );
         // The follower may have lost what was not flushed, and may yet be promoted.
         assert!(sides[0].run(BlockDevice::flush).is_err());
-        sides[0].promote(false).unwrap();
+        assert_mentions(&sides[0].promote(false).unwrap_err(), &["--force"]);
+        sides[0].promote(true).unwrap();
         assert_eq!(sides[0].read(0).unwrap(), 1);
+        sides[1].start();
+        wait_until_mirrored(&sides);
+        assert_eq!(sides[0].status().copied, REGION);
+    });
+}
+
+#[test]
+fn a_follower_that_was_away_is_not_promoted_without_force() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        follower.stop();
+        owner.write(0, 1).unwrap();
+        owner.crash();
+        follower.start();
+        let refusal = follower.promote(false).unwrap_err();
+        assert_mentions(
+            &refusal,
+            &["cannot prove", "acknowledged writes", "--force"],
+        );
+        assert!(follower.read(0).is_err() && follower.run(BlockDevice::flush).is_err());
+        owner.start();
+        assert_eq!(follower.read(0).unwrap(), 1);
+    });
+}
+
+#[test]
+fn a_follower_whose_owner_stopped_cleanly_needs_no_force() {
+    check(|sides| {
+        let [old, new] = &sides;
+        let cached = |it: &Mirror| it.write(0, (&[1; 512]).into(), WriteOptions::new());
+        old.run(cached).unwrap();
+        old.stop();
+        new.run(BlockDevice::flush).unwrap();
+        new.promote(false).unwrap();
+        assert_eq!(new.read(0).unwrap(), 1);
+        new.write(0, 2).unwrap();
+        old.start();
+        assert_eq!(old.read(0).unwrap(), 2);
+    });
+}
+
+#[test]
+fn a_clean_stop_proves_nothing_once_the_owner_has_run_again() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        owner.stop();
+        owner.start();
+        wait_until_mirrored(&sides);
+        owner.machine.partition(&follower.machine);
+        owner.write(0, 1).unwrap();
+        assert_mentions(&follower.promote(false).unwrap_err(), &["--force"]);
     });
 }
 
@@ -100,7 +141,8 @@ fn a_follower_is_never_promoted_by_itself_and_the_old_owner_then_follows() {
         old.write(0, 1).unwrap();
         old.crash();
         assert_eq!(new.read(0).unwrap_err().kind(), ErrorKind::Offline);
-        new.promote(false).unwrap();
+        assert!(new.promote(false).is_err());
+        new.promote(true).unwrap();
         new.write(0, 2).unwrap();
         old.start();
         assert_eq!(old.read(0).unwrap(), 2);
@@ -163,7 +205,7 @@ fn diverge(sides: &[Side; 2]) {
     let [old, new] = sides;
     old.machine.partition(&new.machine);
     old.write(0, 1).unwrap();
-    new.promote(false).unwrap();
+    new.promote(true).unwrap();
     new.write(REGION, 2).unwrap();
     old.machine.heal(&new.machine);
     old.wait_for(State::Diverged);
@@ -219,86 +261,11 @@ fn an_old_owner_that_learns_of_the_promotion_acknowledges_nothing_alone() {
         let [old, new] = &sides;
         // The new owner hears nothing, but its answers arrive as soon as the silence ends.
         old.machine.mute(&new.machine);
-        new.promote(false).unwrap();
+        new.promote(true).unwrap();
         old.machine.heal(&new.machine);
         old.wait_for(State::Follower);
         old.write(0, 3).unwrap();
         assert_eq!(new.read(0).unwrap(), 3);
-        assert_identical(&sides);
-    });
-}
-
-/// Gives a crashed side's whole disk, and then moves the volume on by a session.
-fn back_up(sides: &[Side; 2], side: usize) -> Vec<u8> {
-    sides[side].crash();
-    let backup = sides[side].raw(0, DATA_START + SIZE);
-    sides[side].start();
-    rmi::sleep(2 * TIMEOUT);
-    wait_until_mirrored(sides);
-    sides[0].write(0, 5).unwrap();
-    wait_until_clean(&sides[0]);
-    sides[side].crash();
-    backup
-}
-
-#[test]
-fn a_follower_that_is_restored_or_replaced_is_copied_whole() {
-    check(|sides| {
-        for is_replaced in [false, true] {
-            let backup = back_up(&sides, 1);
-            sides[1].overwrite(&backup);
-            if is_replaced {
-                sides[1]
-                    .overwrite(&[vec![0; DATA_START as usize], vec![9; SIZE as usize]].concat());
-                Replica::create(sides[1].disk.clone(), shape(), false).unwrap();
-            }
-            sides[1].start();
-            rmi::sleep(2 * TIMEOUT);
-            wait_until_mirrored(&sides);
-            assert_eq!(
-                (sides[0].status().copied, sides[1].read(0).unwrap()),
-                (SIZE, 5)
-            );
-            assert_identical(&sides);
-        }
-    });
-}
-
-#[test]
-fn an_owner_that_is_restored_from_a_backup_does_not_overwrite_its_follower() {
-    check(|sides| {
-        let backup = back_up(&sides, 0);
-        sides[0].overwrite(&backup);
-        sides[0].start();
-        sides[0].wait_for(State::Diverged);
-        sides[0].run(Mirror::discard_changes).unwrap();
-        wait_until(
-            || sides[1].status().problem,
-            |it| it.as_ref().is_some_and(|it| it.starts_with("neither")),
-        );
-        sides[1].promote(false).unwrap();
-        assert_eq!(sides[1].read(0).unwrap(), 5);
-    });
-}
-
-#[test]
-fn an_owner_that_is_restored_in_a_catch_up_undoes_what_it_had_copied() {
-    check(|sides| {
-        let [owner, follower] = &sides;
-        follower.crash();
-        owner.wait_for(State::Alone);
-        let backup = owner.raw(0, DATA_START + SIZE);
-        (0..16).for_each(|region| owner.write(region * REGION, 1).unwrap());
-        owner
-            .disk
-            .inject(Fault::delay(TIMEOUT / 4).on([Operation::Read]).times(4));
-        follower.start();
-        wait_until(|| owner.status(), |it| it.copied > 0);
-        owner.crash();
-        owner.overwrite(&backup);
-        owner.start();
-        rmi::sleep(2 * TIMEOUT);
-        wait_until_mirrored(&sides);
         assert_identical(&sides);
     });
 }
@@ -315,40 +282,6 @@ fn a_follower_with_a_wrong_address_for_its_owner_is_not_made_stale() {
 }
 
 #[test]
-fn a_follower_whose_disk_fails_is_left_behind_and_caught_up_later() {
-    check(|sides| {
-        let [owner, follower] = &sides;
-        follower.disk.inject(
-            Fault::error(ErrorKind::Io)
-                .within(DATA_START..DATA_START + SIZE)
-                .times(2),
-        );
-        owner.write(0, 1).unwrap();
-        assert_eq!(
-            [owner.status().state, follower.status().state],
-            [State::Ahead, State::Stale]
-        );
-        wait_until_mirrored(&sides);
-        assert_identical(&sides);
-    });
-}
-
-#[test]
-fn an_error_on_the_owners_disk_reaches_a_client_of_the_follower() {
-    check(|sides| {
-        sides[0].disk.inject(
-            Fault::error(ErrorKind::NoSpace)
-                .within(DATA_START..DATA_START + SIZE)
-                .times(1),
-        );
-        assert_eq!(sides[1].write(0, 1).unwrap_err().kind(), ErrorKind::NoSpace);
-        rmi::sleep(TIMEOUT);
-        wait_until_mirrored(&sides);
-        assert_identical(&sides);
-    });
-}
-
-#[test]
 fn two_volumes_of_one_name_leave_each_other_alone() {
     let _limit = rmi_testkit::time_limit();
     Simulation::new().seeds(0..3).check(|| {
@@ -357,6 +290,7 @@ fn two_volumes_of_one_name_leave_each_other_alone() {
             Side::new("west", "east", true),
         ];
         sides.iter().for_each(Side::start);
+        sides.iter().for_each(|side| side.promote(true).unwrap());
         sides[0].write(0, 1).unwrap();
         rmi::sleep(5 * TIMEOUT);
         assert_mentions(&sides[1].status().peer, &["another volume"]);

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rmi::block::FileDevice;
 use rmi::rdma::{Node, Port, Transport};
 use rmi_mirror::{Mirror, Settings};
 use serde::{Deserialize, Serialize};
@@ -68,8 +67,7 @@ impl Options {
             "the peer must be the other node, and not this one"
         );
 
-        let disk = FileDevice::options().direct(self.direct).open(&self.disk)?;
-        let replica = crate::open(&self.disk, disk)?;
+        let replica = crate::image::open(&self.disk, self.direct)?;
         let mut node = Node::builder()
             .listen(&self.listen)
             .transport(self.transport);

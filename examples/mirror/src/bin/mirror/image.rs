@@ -1,0 +1,105 @@
+//! The file or raw device that holds a copy.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rmi::block::{FileDevice, FileOptions};
+use rmi_mirror::{Replica, Shape};
+use rustix::fs::{SeekFrom, seek};
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// The file or raw device. It also holds 1 MiB of labels, and 4 bytes for each block
+    disk: PathBuf,
+    /// The volume's name, the same for both copies
+    #[arg(long)]
+    name: String,
+    /// The volume's size, the same for both copies
+    #[arg(long, value_parser = size)]
+    size: u64,
+    /// Give this to one copy of a new volume, and never to a copy that replaces a lost one
+    #[arg(long)]
+    owner: bool,
+    /// 512 or 4096
+    #[arg(long, value_name = "BYTES", default_value = "512")]
+    block_size: u32,
+    /// The unit of a catch-up [default: 1M, or more above 30G]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    region_size: Option<u64>,
+}
+
+fn size(text: &str) -> Result<u64, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text)
+}
+
+/// Without `raw`, a file that has a mirror's label is refused.
+fn options() -> FileOptions {
+    FileDevice::options().raw(true)
+}
+
+impl Create {
+    pub fn run(&self) -> Result<()> {
+        let path = &self.disk;
+        let shape = Shape::new(&self.name, self.size, self.block_size, self.region_size)?;
+        let mut disk = match path.exists() {
+            true => options().open(path)?,
+            false => options().create_if_missing(shape.disk_size()).open(path)?,
+        };
+        let replica = if is_all_hole(path)? {
+            grow(path, shape.disk_size())?;
+            drop(disk);
+            disk = options().open(path)?;
+            Replica::create_on_zeroes(disk, shape, self.owner)
+        } else {
+            Replica::create(disk, shape, self.owner)
+        };
+        let replica = replica.with_context(|| format!("could not use {}", path.display()))?;
+        println!("{} holds {}", path.display(), replica.status().shape);
+        Ok(())
+    }
+}
+
+fn is_all_hole(path: &Path) -> Result<bool> {
+    let no_data = Err(rustix::io::Errno::NXIO);
+    Ok(path.is_file() && seek(File::open(path)?, SeekFrom::Data(0)) == no_data)
+}
+
+/// The caller has the file locked.
+fn grow(path: &Path, size: u64) -> Result<()> {
+    let grown = rmi::fs::File::options()
+        .write(true)
+        .open(path)
+        .and_then(|file| {
+            file.set_len(size.max(file.metadata()?.len()))?;
+            file.sync_all()
+        });
+    grown.with_context(|| format!("could not make room for checksums in {}", path.display()))
+}
+
+fn open_with(path: &Path, options: &FileOptions) -> Result<Replica> {
+    let replica = Replica::open(options.open(path)?);
+    let replica = replica.with_context(|| format!("could not open {}", path.display()))?;
+    Ok(replica.named(path.display()))
+}
+
+pub fn inspect(path: &Path) -> Result<Replica> {
+    open_with(path, &options().read_only(true))
+}
+
+/// A file of format 1 grows, to make room for its checksums.
+pub fn open(path: &Path, direct: bool) -> Result<Replica> {
+    let options = options().direct(direct);
+    let replica = open_with(path, &options)?;
+    let Some(size) = replica.room_needed() else {
+        return Ok(replica);
+    };
+    if !path.is_file() {
+        let path = path.display();
+        tracing::warn!("{path} has no room for checksums, which need a disk of {size} bytes");
+        return Ok(replica);
+    }
+    grow(path, size)?;
+    drop(replica);
+    open_with(path, &options)
+}
