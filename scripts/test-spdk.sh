@@ -29,7 +29,7 @@ fi
 only_if needs_ceph "an SPDK with its RBD module (--with-rbd)" pkg-config --exists spdk_bdev_rbd
 
 step "example blobstore" "$target/debug/examples/blobstore"
-step "the SPDK suite" cargo test "${with_features[@]}" --test spdk --test target -- "${chosen[@]}"
-step "the gateway" cargo test "${with_features[@]}" --test gateway -- "${chosen[@]}"
-step "the mirror, in the guest" cargo test "${with_features[@]}" --test live -- "${chosen[@]}" needs_guest
+step "the SPDK suite" cargo nextest run "${with_features[@]}" --test spdk --test target --test durable -- "${chosen[@]}"
+step "the gateway" cargo nextest run "${with_features[@]}" --test gateway -- "${chosen[@]}"
+step "the mirror, in the guest" cargo nextest run --no-tests=warn "${with_features[@]}" --test live -- "${chosen[@]}" needs_guest
 step "doctests, with SPDK" cargo test "${with_features[@]}" --doc -- spdk

@@ -47,23 +47,34 @@ fn test_name() -> String {
 
 /// Runs the calling test again in a process of its own, where it calls `body` and nothing after
 /// it. Returns that process's status and output.
+///
+/// # Panics
+/// If that process did not reach `body`, as when the calling thread is not named after a test.
 pub fn in_child_process(body: impl FnOnce()) -> Output {
     const MARK: &str = "RMI_TEST_CHILD";
+    const PROOF: &str = "the child has reached the test's body\n";
     let _limit = time_limit();
     if env::var_os(MARK).is_some() {
+        print!("{PROOF}");
         body();
         std::process::exit(0);
     }
     // An emulator does not follow a program into the ones that it starts.
     let emulator = env::var("RMI_TEST_EMULATOR").unwrap_or_default();
-    Command::new("env")
+    let output = Command::new("env")
         .args(emulator.split_whitespace())
         .arg(env::current_exe().expect("the test binary has a path"))
         .args([&test_name(), "--exact", "--nocapture", "--include-ignored"])
         .env(MARK, "1")
         .env("RUST_BACKTRACE", "full")
         .output()
-        .expect("the test binary can be run")
+        .expect("the test binary can be run");
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(
+        stdout.contains(PROOF),
+        "the child ran no test:\n{stdout}{stderr}"
+    );
+    output
 }
 
 /// Like [`in_child_process`], for a body that must succeed. Returns what it wrote to stderr.
@@ -72,4 +83,20 @@ pub fn alone(body: impl FnOnce()) -> String {
     let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(output.status.success(), "{}:\n{stderr}", output.status);
     stderr
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_child_that_runs_no_test_is_a_failure() {
+        let caller = std::thread::Builder::new().name("no such test".into());
+        let outcome = caller.spawn(|| super::alone(|| ())).unwrap().join();
+        let message = outcome.unwrap_err().downcast::<String>().unwrap();
+        assert!(message.contains("ran no test"), "{message}");
+    }
+
+    #[test]
+    fn a_child_runs_the_body() {
+        assert_eq!(super::alone(|| eprint!("here")), "here");
+    }
 }

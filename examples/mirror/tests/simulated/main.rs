@@ -1,9 +1,9 @@
 //! The mirror on simulated machines, with power cuts and partitions.
 
-mod campaign;
 mod disks;
 mod labels;
-mod mishaps;
+mod mishap_campaign;
 mod pair;
+mod power_campaign;
 mod restores;
 mod rules;
