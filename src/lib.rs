@@ -173,6 +173,10 @@ struct Simulation;
 #[doc = include_str!("../docs/spdk.md")]
 struct Spdk;
 
+#[cfg(all(doctest, feature = "spdk"))]
+#[doc = include_str!("../docs/nvme.md")]
+struct Nvme;
+
 #[cfg(doctest)]
 #[doc = include_str!("../docs/from-callbacks.md")]
 struct FromCallbacks;

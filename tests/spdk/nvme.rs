@@ -1,5 +1,10 @@
 //! The NVMe driver and NVMe bdevs: over TCP to our own target, and over PCIe in the guest.
 
+mod failures;
+mod namespaces;
+mod pcie;
+mod queues;
+
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +14,7 @@ use rmi::block::{BlockDevice, Durability, ErrorKind, ZeroOptions, conformance};
 use rmi::io::IoBuf;
 use rmi::spdk::nvme::{self, Controller};
 use rmi::spdk::{Bdev, Registration, Spdk};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::rig::*;
 use crate::support::*;
@@ -88,9 +93,7 @@ fn discards_and_zeroes_may_exceed_the_controllers_limit() {
     run_spdk(|| {
         let disk = json!({ "name": "disk", "num_blocks": 1024, "block_size": 4096 });
         rpc("bdev_malloc_create", disk);
-        let listener = export_with_limit("disk", 64);
-        let port = listener["trsvcid"].as_str().unwrap();
-        let address = format!("trtype:TCP traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}");
+        let address = address_at(&export_with_limit("disk", 64));
         let namespace = Controller::connect(&address).unwrap().namespace(1).unwrap();
         for discards in [true, false] {
             (0..1024).for_each(|block| write(&namespace, block * 4096, 7).unwrap());
@@ -130,13 +133,26 @@ fn an_nvme_bdev_sends_its_flushes() {
     });
 }
 
+/// What `Controller::connect` takes for the test's subsystem at `listener`.
+fn address_at(listener: &Value) -> String {
+    let port = listener["trsvcid"].as_str().unwrap();
+    format!("trtype:TCP traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}")
+}
+
 const PCI_ADDRESS: &str = "0000:00:10.0";
 
 fn use_the_disk_both_ways() {
     let early = IoBuf::new(16 << 10);
-    let spdk = Spdk::builder().huge_pages(true).start().unwrap();
+    // The search for partitions would wait for the slow namespace.
+    let call = json!({ "method": "bdev_set_options", "params": { "bdev_auto_examine": false } });
+    let config = config_file(json!([{ "subsystem": "bdev", "config": [call] }]));
+    drop(tracing_subscriber::fmt().try_init());
+    // The emulator is slow enough to look like a stall.
+    let builder = Spdk::builder().runtime(builder(2).stall_limit(None));
+    let builder = builder.huge_pages(true).config_file(config.path());
+    let spdk = builder.start().unwrap();
     spdk.block_on(|| {
-        assert_eq!(nvme::probe(None).unwrap(), [PCI_ADDRESS]);
+        assert_eq!(nvme::probe(None).unwrap(), [PCI_ADDRESS, pcie::ADDRESS]);
         let controller = Controller::connect(PCI_ADDRESS).unwrap();
         assert_eq!(controller.identity().serial, "rmi-guest");
         let namespace = controller.namespace(1).unwrap();
@@ -159,8 +175,13 @@ fn use_the_disk_both_ways() {
         assert_eq!(bdev.info().durability, Durability::OnFlush);
         conformance::check(&bdev).assert_passed();
         write(&bdev, 0, 0xD2).and(bdev.flush()).unwrap();
+        drop(bdev);
+        pcie::detach_bdev("disk");
     });
-    spdk.shutdown(LONG).unwrap();
+    let checks = spdk.handle().scope(|s| s.spawn_on(0, pcie::check).join());
+    checks.unwrap();
+    // SPDK frees its pools very slowly in the emulator.
+    spdk.shutdown(4 * LONG).unwrap();
 }
 
 #[test]
@@ -177,8 +198,11 @@ fn needs_guest_for_the_pcie_driver_whose_trace_shows_our_flushes() {
     }
     let script = format!(
         "echo 600 >/proc/sys/vm/nr_hugepages; modprobe uio_pci_generic; cd /sys/bus/pci
-         echo uio_pci_generic >devices/{PCI_ADDRESS}/driver_override; echo {PCI_ADDRESS} >drivers_probe
-         RMI_IN_GUEST=1 \"$0\" --ignored --nocapture for_the_pcie_driver"
+         for it in {PCI_ADDRESS} {}; do
+           echo uio_pci_generic >devices/$it/driver_override; echo $it >drivers_probe
+         done
+         RMI_IN_GUEST=1 \"$0\" --ignored --nocapture for_the_pcie_driver",
+        pcie::ADDRESS
     );
     let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/guest"));
     guest
@@ -187,7 +211,8 @@ fn needs_guest_for_the_pcie_driver_whose_trace_shows_our_flushes() {
         .arg("--nvme")
         .arg(&two)
         .arg("--trace")
-        .arg(&trace);
+        .arg(&trace)
+        .args(pcie::guest_options(folder.path()));
     let output = guest
         .args(["sh", "-ec", &script])
         .arg(env::current_exe().unwrap())

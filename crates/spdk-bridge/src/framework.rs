@@ -76,6 +76,7 @@ pub(crate) fn turn_nvme_flushes_on() {
         // SAFETY: SPDK copies the options.
         unsafe { sys::spdk_bdev_nvme_set_opts(&options) };
     }
+    crate::nvme::give_bdevs_a_timeout();
 }
 
 unsafe extern "C" fn on_started(status: c_int, done: *mut c_void) {

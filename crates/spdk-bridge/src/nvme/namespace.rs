@@ -1,10 +1,8 @@
 //! A namespace as a `BlockDevice`.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use libc::iovec;
 use rmi_block::block::{
@@ -14,7 +12,8 @@ use rmi_io::{Bufs, BufsMut, IoBuf};
 use rmi_runtime::raw::{Flow, IoKind, count_io};
 
 use super::attachment::Attachment;
-use super::queues::DONE;
+use super::command::{Blocks, Command, range_of};
+use super::tracked::Tracked;
 use crate::dispatch::on_a_reactor;
 use crate::dma::Needs;
 use crate::sys;
@@ -22,68 +21,35 @@ use crate::sys;
 /// A command counts its blocks in 16 bits.
 const MOST_BLOCKS: u64 = 1 << 16;
 
-#[derive(Clone, Copy)]
-pub(super) struct Facts {
-    controller: *mut sys::spdk_nvme_ctrlr,
-    id: u32,
-    raw: *mut sys::spdk_nvme_ns,
-    flags: u32,
-    longest: usize,
-}
-
-// SAFETY: a namespace only describes, and lives as long as its controller.
-unsafe impl Send for Facts {}
-// SAFETY: the same.
-unsafe impl Sync for Facts {}
-
-impl Facts {
-    /// # Safety
-    /// The controller is attached, and has this namespace.
-    pub(super) unsafe fn of(controller: *mut sys::spdk_nvme_ctrlr, id: u32) -> Self {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            let raw = sys::spdk_nvme_ctrlr_get_ns(controller, id);
-            let longest = sys::spdk_nvme_ns_get_max_io_xfer_size(raw).min(1 << 20) as usize;
-            Self {
-                controller,
-                id,
-                raw,
-                flags: sys::spdk_nvme_ns_get_flags(raw),
-                longest,
-            }
-        }
-    }
-}
+/// Of the address of a command's data.
+const ALIGNMENT: usize = 4;
 
 /// A namespace of a [`Controller`](super::Controller). It is a `BlockDevice`, whose flushes and
-/// forced writes are NVMe's own. It does not follow a resize, and does not reconnect. Once it has been
-/// removed or replaced, calls fail with `Offline`. Requests park; `info` and `bounces` do not.
+/// forced writes are NVMe's own, and whose `info` follows a resize. Calls fail with `Offline` once it
+/// has been removed, reformatted or replaced, or its controller has failed. Requests park; `info` and
+/// `bounces` do not.
 pub struct Namespace {
     attachment: Arc<Attachment>,
     index: usize,
-    facts: Facts,
+    /// With the size that it had at first.
     info: Info,
+    /// The most bytes for one command, in whole blocks.
+    longest: usize,
     needs: Needs,
-}
-
-fn flags(fua: bool) -> u32 {
-    u32::from(fua) * sys::SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS
 }
 
 impl Namespace {
     pub(super) fn new(attachment: Arc<Attachment>, index: usize) -> Result<Self> {
-        let (identity, mut facts) = (
-            &attachment.identity.namespaces[index],
-            attachment.namespaces[index],
-        );
+        let attached = &attachment.attached;
+        let identity = &attached.identity.namespaces[index];
         if identity.metadata_size > 0 {
             let message = format!(
-                "the blocks of namespace {} have metadata; format it without",
-                identity.id
+                "each block of namespace {} has {} bytes of metadata or protection information; format it without",
+                identity.id, identity.metadata_size
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let durability = if attachment.identity.has_write_cache {
+        let durability = if attached.identity.has_write_cache {
             Durability::OnFlush
         } else {
             Durability::OnWrite
@@ -91,15 +57,15 @@ impl Namespace {
         let info = Info::new(identity.uuid.parse()?, identity.size, identity.block_size)
             .with_durability(durability);
         info.validate()?;
-        facts.longest =
-            (facts.longest / info.block_size as usize).max(1) * info.block_size as usize;
-        Ok(Self {
+        let block = info.block_size as usize;
+        let namespace = Self {
+            longest: (attached.namespaces[index].longest / block).max(1) * block,
             attachment,
             index,
-            facts,
             info,
-            needs: Needs::new(4),
-        })
+            needs: Needs::new(ALIGNMENT),
+        };
+        namespace.check_present().map(|()| namespace)
     }
 
     /// Like [`Bdev::bounces`](crate::Bdev::bounces).
@@ -107,79 +73,77 @@ impl Namespace {
         self.needs.bounces()
     }
 
-    fn has(&self, flag: sys::spdk_nvme_ns_flags) -> bool {
-        self.facts.flags & flag != 0
+    #[inline]
+    fn tracked(&self) -> &Tracked {
+        &self.attachment.attached.namespaces[self.index]
     }
 
-    /// `start` gets this reactor's queue pair and the callback's argument.
-    fn request(
-        &self,
-        reason: &'static &'static str,
-        start: impl FnMut(*mut sys::spdk_nvme_qpair, *mut c_void) -> c_int,
-    ) -> Result<()> {
-        if self.attachment.are_replaced[self.index].load(Relaxed) {
-            let message = format!("namespace {} has been removed or replaced", self.facts.id);
+    fn has(&self, flag: sys::spdk_nvme_ns_flags) -> bool {
+        self.tracked().flags & flag != 0
+    }
+
+    #[inline]
+    fn check_present(&self) -> Result<()> {
+        if self.tracked().is_replaced() {
+            let id = self.tracked().id;
+            let message = format!("namespace {id} has been removed, reformatted or replaced");
             return Err(Error::new(ErrorKind::Offline, message));
         }
-        self.attachment.queues.request(reason, start)
+        Ok(())
     }
 
-    /// One command for each segment, since not every controller can gather. `flags` is `None` for a
-    /// read. The commands are raw, because the driver's own take their length in bytes from a block
-    /// size that the target can change.
-    fn transfer(&self, offset: u64, segments: &[iovec], flags: Option<u32>) -> Result<()> {
+    /// `command` gets the namespace's number.
+    ///
+    /// # Safety
+    /// The command's data is fit for the device, and may be used as the command says.
+    #[inline]
+    unsafe fn request(
+        &self,
+        reason: &'static &'static str,
+        command: impl FnOnce(u32) -> Command,
+    ) -> Result<()> {
+        self.check_present()?;
+        let queues = &self.attachment.attached.queues;
+        // SAFETY: passed on from the caller.
+        let outcome = unsafe { queues.request(reason, command(self.tracked().id)) };
+        // The answer may be from its successor.
+        self.check_present().and(outcome)
+    }
+
+    /// One command for each segment, since not every controller can gather.
+    ///
+    /// # Safety
+    /// The segments are fit for the device, and may be used as `command` says.
+    unsafe fn transfer(
+        &self,
+        offset: u64,
+        segments: &[iovec],
+        command: impl Fn(u32, Blocks, iovec) -> Command,
+    ) -> Result<()> {
         let block = self.info.block_size as usize;
-        let mut first = offset / block as u64;
-        let opcode = if flags.is_some() {
-            sys::SPDK_NVME_OPC_WRITE
-        } else {
-            sys::SPDK_NVME_OPC_READ
-        };
-        segments.iter().try_for_each(|segment| {
-            let (count, mut command) = (
-                (segment.iov_len / block) as u32,
-                sys::spdk_nvme_cmd::default(),
-            );
-            let mut words = [0; 16];
-            words[..2].copy_from_slice(&[opcode, self.facts.id]);
-            words[10..13].copy_from_slice(&[
-                first as u32,
-                (first >> 32) as u32,
-                flags.unwrap_or(0) | (count - 1),
-            ]);
-            first += u64::from(count);
-            // SAFETY: a command is 16 words, and is copied. The segment is lent until the
-            // completion (invariant 6).
-            self.request(&"an NVMe transfer", |pair, argument| unsafe {
-                (&raw mut command).cast::<[u32; 16]>().write(words);
-                let (start, len) = (segment.iov_base, segment.iov_len as u32);
-                sys::spdk_nvme_ctrlr_cmd_io_raw(
-                    self.facts.controller,
-                    pair,
-                    &mut command,
-                    start,
-                    len,
-                    DONE,
-                    argument,
-                )
-            })
+        let mut next = offset / block as u64;
+        segments.iter().try_for_each(|&segment| {
+            let blocks = (next, (segment.iov_len / block) as u32);
+            next += u64::from(blocks.1);
+            // SAFETY: passed on from the caller.
+            unsafe { self.request(&"an NVMe transfer", |id| command(id, blocks, segment)) }
         })
     }
 
-    /// Gives `command` the first block and the count of each piece of a range. A controller may have a
+    /// Gives `command` each piece of a range. A controller may have a
     /// lower limit than `most`, and SPDK's target misstates its own, so a refused piece is halved.
     fn in_pieces(
         &self,
         (offset, len): (u64, u64),
         mut most: u64,
-        command: impl Fn(u64, u32) -> Result<()> + Sync,
+        command: impl Fn(Blocks) -> Result<()> + Sync,
     ) -> Result<()> {
         let block = u64::from(self.info.block_size);
         let (mut first, end) = (offset / block, (offset + len) / block);
         on_a_reactor(|_| {
             while first < end {
                 let count = most.min(end - first);
-                match command(first, count as u32) {
+                match command((first, count as u32)) {
                     Ok(()) => first += count,
                     Err(error) if error.kind() == ErrorKind::InvalidInput && count > 1 => {
                         most = count / 2;
@@ -193,101 +157,80 @@ impl Namespace {
 }
 
 impl BlockDevice for Namespace {
+    #[inline]
     fn info(&self) -> Info {
-        self.info
+        self.info.with_size(self.tracked().size())
     }
 
     fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
-        self.info.check_read(offset, into.len())?;
+        self.info().check_read(offset, into.len())?;
         count_io(IoKind::Spdk, Flow::Read, into.len());
-        let (longest, block) = (self.facts.longest, self.info.block_size as usize);
+        let (longest, block) = (self.longest, self.info.block_size as usize);
         let mut parts = (offset..).step_by(longest).zip(into.chunks(longest));
         on_a_reactor(|_| {
             parts.try_for_each(|(at, part)| {
-                self.needs
-                    .lend_mut(part, block, |it| self.transfer(at, it, None))
+                // SAFETY: the segments are lent to be filled, until this returns (invariant 6).
+                let read = |it: &mut [iovec]| unsafe { self.transfer(at, it, Command::read) };
+                self.needs.lend_mut(part, block, read)
             })
         })
     }
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
-        self.info.check_write(offset, from.len())?;
+        self.info().check_write(offset, from.len())?;
         count_io(IoKind::Spdk, Flow::Write, from.len());
-        let (longest, block) = (self.facts.longest, self.info.block_size as usize);
-        let (mut parts, flags) = (
-            (offset..).step_by(longest).zip(from.chunks(longest)),
-            Some(flags(options.fua)),
-        );
+        let (longest, block) = (self.longest, self.info.block_size as usize);
+        let mut parts = (offset..).step_by(longest).zip(from.chunks(longest));
+        let command = |id, blocks, data| Command::write(id, blocks, data, options.fua);
         on_a_reactor(|_| {
             parts.try_for_each(|(at, part)| {
-                self.needs
-                    .lend(part, block, |it| self.transfer(at, it, flags))
+                // SAFETY: the segments are lent until this returns, and a write only reads them.
+                let write = |it: &mut [iovec]| unsafe { self.transfer(at, it, command) };
+                self.needs.lend(part, block, write)
             })
         })
     }
 
     fn flush(&self) -> Result<()> {
-        on_a_reactor(|_| {
-            // SAFETY: the command borrows nothing.
-            self.request(&"an NVMe flush", |pair, argument| unsafe {
-                sys::spdk_nvme_ns_cmd_flush(self.facts.raw, pair, DONE, argument)
-            })
-        })
+        // SAFETY: the command has no data.
+        on_a_reactor(|_| unsafe { self.request(&"an NVMe flush", Command::flush) })
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
-        self.info.check_change(offset, len)?;
+        self.info().check_change(offset, len)?;
         let len = if self.has(sys::SPDK_NVME_NS_DEALLOCATE_SUPPORTED) {
             len
         } else {
             0
         };
-        self.in_pieces((offset, len), 1 << 21, |starting_lba, length| {
-            let range = sys::spdk_nvme_dsm_range {
-                starting_lba,
-                length,
-                ..Default::default()
-            };
-            // SAFETY: the driver copies the range.
-            self.request(&"an NVMe deallocation", |pair, argument| unsafe {
-                let kind = sys::SPDK_NVME_DSM_ATTR_DEALLOCATE;
-                sys::spdk_nvme_ns_cmd_dataset_management(
-                    self.facts.raw,
-                    pair,
-                    kind,
-                    &range,
-                    1,
-                    DONE,
-                    argument,
-                )
+        self.in_pieces((offset, len), 1 << 21, |blocks| {
+            let range = range_of(blocks);
+            // Its own `Needs`, since this copy is not one of the caller's data.
+            Needs::new(ALIGNMENT).lend(range[..].into(), range.len(), |it| {
+                // SAFETY: the range is lent until this returns, and the command only reads it.
+                unsafe {
+                    self.request(&"an NVMe deallocation", |id| Command::deallocate(id, it[0]))
+                }
             })
         })
     }
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
-        self.info.check_change(offset, len)?;
+        self.info().check_change(offset, len)?;
         let block = self.info.block_size as usize;
         if self.has(sys::SPDK_NVME_NS_WRITE_ZEROES_SUPPORTED) {
-            self.in_pieces((offset, len), MOST_BLOCKS, |first, count| {
-                // SAFETY: the command borrows nothing.
-                self.request(&"NVMe's write-zeroes", |pair, argument| unsafe {
-                    sys::spdk_nvme_ns_cmd_write_zeroes(
-                        self.facts.raw,
-                        pair,
-                        first,
-                        count,
-                        DONE,
-                        argument,
-                        0,
-                    )
+            // SAFETY: the command has no data.
+            self.in_pieces((offset, len), MOST_BLOCKS, |blocks| unsafe {
+                self.request(&"NVMe's write-zeroes", |id| {
+                    Command::write_zeroes(id, blocks)
                 })
             })?;
         } else {
-            let zeroes = IoBuf::try_new(self.facts.longest)?;
+            let zeroes = IoBuf::try_new(self.longest)?;
             self.in_pieces(
                 (offset, len),
                 (zeroes.len() / block) as u64,
-                |first, count| {
+                |(first, count)| {
                     let piece = &zeroes[..count as usize * block];
                     self.write(first * block as u64, piece.into(), WriteOptions::new())
                 },
@@ -300,6 +243,6 @@ impl BlockDevice for Namespace {
 
 impl fmt::Debug for Namespace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Namespace").field(&self.info).finish()
+        f.debug_tuple("Namespace").field(&self.info()).finish()
     }
 }

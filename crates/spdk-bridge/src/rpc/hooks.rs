@@ -26,6 +26,7 @@ const HOOKS: &[(&str, Hook)] = &[
     ("iscsi_target_node_add_lun", crate::bdev::check_export),
     ("nbd_start_disk", crate::bdev::check_export),
     ("nvmf_subsystem_add_ns", crate::bdev::check_export),
+    ("bdev_nvme_attach_controller", crate::nvme::check_attach),
 ];
 
 type Check = dyn Fn(&mut Value) -> MethodResult<()> + Send + Sync;
