@@ -15,5 +15,6 @@ mod rig;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]
 mod support;
+mod users;
 #[cfg(feature = "verbs")]
 mod verbs;

@@ -163,7 +163,8 @@ impl NodeBuilder {
         self
     }
 
-    /// Lets a node without a [`key`](Self::key) listen beyond loopback, and so accept anyone.
+    /// Lets a node without a [`key`](Self::key) listen beyond loopback, and accept or dial anyone.
+    /// Otherwise such a node trusts only its own user and root, on its own machine.
     pub fn allow_unauthenticated(mut self, allow: bool) -> Self {
         self.allows_anyone = allow;
         self

@@ -41,7 +41,7 @@ pub fn check_handshake(bytes: &[u8]) {
         let mut stranger = Stranger(bytes, 0);
         assert!(Handshake::accept(&mut stranger, key).is_err());
         assert!(stranger.1 <= 45 && bytes.len() - stranger.0.len() <= 2200);
-        assert!(Handshake::dial(Stranger(bytes, 0), key, &intro).is_err());
+        assert!(Handshake::dial(Stranger(bytes, 0), key, |_| Ok(()), &intro).is_err());
     }
     let from_dialer = handshake::parse::<Intro>(bytes)
         .map(|intro| intro.profile)

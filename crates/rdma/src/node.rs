@@ -11,7 +11,7 @@ use rmi_runtime::raw::{Wait, may_park, now};
 use rmi_runtime::{CancelToken, Handle};
 use rmi_sync::queue::{Receiver, Sender};
 
-use crate::control::{Acceptor, Profile, Roster, dial, random};
+use crate::control::{Acceptor, Admission, Profile, Roster, dial, random};
 use crate::engine::{Command, Doorbell, Engine};
 use crate::inbox::PostOffice;
 use crate::service::Services;
@@ -39,6 +39,7 @@ pub(crate) struct Shared {
     pub(crate) settings: NodeBuilder,
     /// What peers are told.
     pub(crate) profile: Profile,
+    pub(crate) admission: Admission,
     pub(crate) runtime: Handle,
     pub(crate) fabric: Box<dyn Fabric>,
     /// By reactor.
@@ -109,6 +110,7 @@ impl Node {
                 runtime.reactors(),
                 addresses,
             ),
+            admission: Admission::new(&settings)?,
             settings,
             runtime: runtime.clone(),
             fabric,

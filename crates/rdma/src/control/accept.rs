@@ -159,7 +159,8 @@ impl Porch {
         let stream = Timed::new(socket, node.settings.peer_timeout);
         let (mut handshake, Intro { profile, purpose }) =
             Handshake::accept(stream, node.settings.key.as_deref())?;
-        if let Err(error) = node.profile.check(&profile) {
+        let admitted = node.admission.check(&handshake.stream);
+        if let Err(error) = admitted.and_then(|()| node.profile.check(&profile)) {
             return self.answer(&mut handshake, Err(error));
         }
         let (slot, endpoint) = match purpose {

@@ -23,7 +23,8 @@ pub(crate) fn shake_hands(
         profile: node.profile.clone(),
         purpose,
     };
-    Handshake::dial(stream, node.settings.key.as_deref(), &intro)
+    let admit = |stream: &Timed| node.admission.check(stream);
+    Handshake::dial(stream, node.settings.key.as_deref(), admit, &intro)
 }
 
 pub(crate) fn resolve(address: &str) -> Result<Vec<SocketAddr>> {

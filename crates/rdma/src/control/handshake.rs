@@ -94,15 +94,17 @@ fn broken(error: io::Error) -> Error {
 }
 
 impl<S: Read + Write> Handshake<S> {
-    /// The dialer's whole part.
+    /// The dialer's whole part. `admit` may refuse the acceptor before it has been told anything.
     pub(crate) fn dial(
         stream: S,
         key: Option<&[u8]>,
+        admit: impl FnOnce(&S) -> Result<()>,
         intro: &Intro,
     ) -> Result<(S, Profile, Endpoint)> {
         let mut this = Self::new(stream, key);
         this.greet(key)?;
         check_greeting(this.read_greeting()?, key)?;
+        admit(&this.stream)?;
         this.write_sealed(intro)?;
         let (profile, endpoint) = this.read_sealed::<Answer>()??;
         intro.profile.check(&profile)?;

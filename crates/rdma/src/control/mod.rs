@@ -4,6 +4,7 @@
 //! transport the link then takes that connection over, and on verbs it stays open and silent.
 
 mod accept;
+mod admission;
 pub(crate) mod dial;
 pub(crate) mod handshake;
 mod keeper;
@@ -16,6 +17,7 @@ mod timed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use accept::Acceptor;
+pub(crate) use admission::Admission;
 pub(crate) use member::{Member, Seat};
 pub(crate) use profile::{Profile, Slot, Terms};
 use rmi_runtime::raw::{random_below, sim};

@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use rmi_io::net::TcpStream;
 use rmi_runtime::raw::now;
 
 use super::net::Stream;
@@ -41,6 +42,14 @@ impl Timed {
             .map_err(Error::down)?
             .ip()
             .to_canonical())
+    }
+
+    /// `None` in a simulation.
+    pub(super) fn real_socket(&self) -> Option<&TcpStream> {
+        match &self.socket {
+            Stream::Real(socket) => Some(socket),
+            Stream::Simulated(_) => None,
+        }
     }
 
     pub(crate) fn into_socket(self) -> Socket {

@@ -39,7 +39,7 @@ pub struct Options {
     /// A file with the cluster's key; a byte-order mark and white space around it are ignored
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
-    /// Listen beyond loopback without a key
+    /// Without a key, accept or dial other machines and other users
     #[arg(long, conflicts_with = "key_file")]
     allow_unauthenticated: bool,
     /// The numbers of thread pairs to try, each up to 64
