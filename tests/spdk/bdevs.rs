@@ -55,6 +55,13 @@ fn malloc_aio_lvol_and_raid_conform_and_say_what_is_durable() {
             );
             conformance::check(&bdev).assert_passed();
         }
+        let aio = Bdev::open("aio").unwrap();
+        aio.omit_from_saved_config().and(aio.flush()).unwrap();
+        let saved = rpc("framework_get_config", json!({ "name": "bdev" }));
+        let calls = saved.as_array().unwrap().iter();
+        let files = calls.filter(|call| call["method"] == "bdev_aio_create");
+        let names = Vec::from_iter(files.map(|call| &call["params"]["name"]));
+        assert_eq!(names, ["store"]);
         conformance::check(&Bdev::open_read_only("left").unwrap()).assert_passed();
         assert_eq!(Bdev::open("left").unwrap_err().kind(), ErrorKind::Busy);
         assert_mentions(
