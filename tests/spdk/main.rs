@@ -5,6 +5,7 @@ mod bdevs;
 mod hosting;
 mod log;
 mod nvme;
+mod pools;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod registered;

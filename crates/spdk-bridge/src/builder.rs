@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::rpc::{self, Guard, Method, MethodResult, Schedulers};
-use crate::{Error, Spdk, env, framework, host, layout, log};
+use crate::{Error, Spdk, env, framework, host, layout, log, pools};
 
 /// The settings of [`Spdk`]. Only [`start`](Self::start) parks or blocks.
 #[derive(Debug, Default)]
@@ -33,6 +33,7 @@ pub struct SpdkBuilder {
 
 impl SpdkBuilder {
     /// Sets the cores and the runtime's other settings. SPDK's app thread is on the first core.
+    /// DPDK can use 128 cores, so by default a larger machine runs reactors on its first 128.
     pub fn runtime(mut self, runtime: RuntimeBuilder) -> Self {
         self.runtime = runtime;
         self
@@ -53,14 +54,15 @@ impl SpdkBuilder {
     }
 
     /// The memory that DPDK takes at the start. Without huge pages it is all that SPDK's pools and
-    /// malloc bdevs can have, and the default is 1 GiB.
+    /// malloc bdevs can have, and the default is 1 GiB and what the pools of more than two reactors
+    /// add. Where there is less, each thread caches fewer buffers.
     pub fn memory(mut self, bytes: usize) -> Self {
         self.env.memory = Some(bytes);
         self
     }
 
     /// Insists on huge pages, or does without. By default they are used if the process is root's
-    /// and 512 MiB of them are free, and otherwise a warning says why not.
+    /// and enough are free, and otherwise a warning says why not. A few reactors need 864 MiB.
     pub fn huge_pages(mut self, huge_pages: bool) -> Self {
         self.env.huge_pages = Some(huge_pages);
         self
@@ -159,7 +161,7 @@ impl SpdkBuilder {
         static HAS_STARTED: AtomicBool = AtomicBool::new(false);
         let Self {
             runtime,
-            env,
+            mut env,
             config,
             rpc_socket,
             methods,
@@ -172,31 +174,37 @@ impl SpdkBuilder {
             .as_deref()
             .map_or_else(|| Ok(Config::default()), Config::read)?;
         let (mut lcores, mut allowed_cpus, mut failure) = (Vec::new(), Vec::new(), None);
-        let runtime = build_with(runtime, |cpus: &[usize], allowed: &[usize], bodies| {
-            allowed_cpus = allowed.to_vec();
-            let launch = || {
-                let too_many = || {
-                    Error::start(
-                        "give each reactor an lcore",
-                        "DPDK has 128; use fewer cores",
-                    )
+        env::allow_more_descriptors();
+        let runtime = build_with(
+            runtime,
+            layout::MOST_LCORES,
+            |cpus: &[usize], allowed: &[usize], bodies| {
+                allowed_cpus = allowed.to_vec();
+                let launch = || {
+                    let too_many = || {
+                        Error::start(
+                            "give each reactor an lcore",
+                            "DPDK has 128; use fewer cores",
+                        )
+                    };
+                    lcores = layout::lcores(cpus).ok_or_else(too_many)?;
+                    if HAS_STARTED.swap(true, SeqCst) {
+                        return Err(Error::AlreadyStarted);
+                    }
+                    log::install();
+                    rpc::register_built_in(schedulers)?;
+                    env::load_modules()?;
+                    rpc::register(methods)?;
+                    rpc::install_guards(guards)?;
+                    pools::choose_memory(&mut env, lcores.len(), &config);
+                    env::launch(env, lcores.clone(), cpus.to_vec(), allowed.to_vec(), bodies)
                 };
-                lcores = layout::lcores(cpus).ok_or_else(too_many)?;
-                if HAS_STARTED.swap(true, SeqCst) {
-                    return Err(Error::AlreadyStarted);
-                }
-                log::install();
-                rpc::register_built_in(schedulers)?;
-                env::load_modules()?;
-                rpc::register(methods)?;
-                rpc::install_guards(guards)?;
-                env::launch(env, lcores.clone(), cpus.to_vec(), allowed.to_vec(), bodies)
-            };
-            let launched = launch().map_err(|error| failure = Some(error));
-            launched
-                .map(|main| vec![main])
-                .map_err(|()| rmi_runtime::Error::ShutDown)
-        });
+                let launched = launch().map_err(|error| failure = Some(error));
+                launched
+                    .map(|main| vec![main])
+                    .map_err(|()| rmi_runtime::Error::ShutDown)
+            },
+        );
         let runtime = runtime.map_err(|error| failure.unwrap_or(error.into()))?;
         host::start(runtime.handle(), &lcores, allowed_cpus, has_interrupts)?;
         // From here on, dropping it stops what has been started.

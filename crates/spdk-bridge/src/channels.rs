@@ -14,6 +14,7 @@ use rmi_runtime::raw::{Wait, assert_may_park, in_scheduler_context};
 use crate::dispatch::send;
 use crate::host::here;
 use crate::lock::Locked;
+use crate::log::Mark;
 use crate::sys;
 
 pub(crate) type Channel = *mut sys::spdk_io_channel;
@@ -33,7 +34,7 @@ pub(crate) struct Channels {
 
 // SAFETY: only its own reactor uses a slot (invariant 1), and dropping one leaves its channel alone.
 unsafe impl Send for Channels {}
-// SAFETY: the same.
+// SAFETY: reactors that share it each touch only their own slot, and the rest is atomic or locked.
 unsafe impl Sync for Channels {}
 
 impl Channels {
@@ -63,12 +64,11 @@ impl Channels {
         assert_may_park(wait);
         let slot = Some(&self.slots[here()?]).filter(|slot| !slot.is_closed.get())?;
         if slot.channel.get().is_null() {
+            let mark = Mark::now();
             slot.channel.set(in_scheduler_context(open));
             if slot.channel.get().is_null() {
-                return Some(Err(Error::new(
-                    ErrorKind::Busy,
-                    "SPDK could not make an I/O channel",
-                )));
+                let cause = mark.explain("SPDK could not make an I/O channel");
+                return Some(Err(Error::new(ErrorKind::Busy, cause)));
             }
         }
         slot.users.update(|users| users + 1);

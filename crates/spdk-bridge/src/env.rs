@@ -13,8 +13,7 @@ use rmi_runtime::raw::ReactorBody;
 use crate::log::{self, Mark};
 use crate::{Error, dma, layout, sys};
 
-const USUAL_MEMORY: usize = 1 << 30;
-
+/// [`choose_memory`](crate::pools::choose_memory) fills in what the user has left open.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
     pub(crate) memory: Option<usize>,
@@ -42,6 +41,27 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
         unsafe {
             libc::fflush(ptr::null_mut());
             libc::_exit(status);
+        }
+    }
+}
+
+pub(crate) fn is_root() -> bool {
+    // SAFETY: the call takes nothing.
+    unsafe { libc::geteuid() == 0 }
+}
+
+/// Each reactor and SPDK thread has descriptors, and each host may connect once for each of its
+/// cores. The usual soft limit of 1,024 is too few for that.
+pub(crate) fn allow_more_descriptors() {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: both calls use only the struct.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 20));
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
     }
 }
@@ -127,17 +147,7 @@ unsafe extern "C" fn run_body(body: *mut c_void) -> c_int {
 }
 
 fn set_up(settings: &Settings, lcores: &[u32], cpus: &[usize]) -> Result<(), Error> {
-    // SAFETY: the call takes nothing.
-    let is_root = unsafe { libc::geteuid() } == 0;
-    let has_huge_pages = settings.huge_pages.unwrap_or_else(|| {
-        let obstacle = layout::obstacle_to_huge_pages(is_root, settings.memory);
-        obstacle
-            .inspect(|why| tracing::warn!("starting in no-huge mode, since {why}"))
-            .is_none()
-    });
-    let memory = settings
-        .memory
-        .or((!has_huge_pages).then_some(USUAL_MEMORY));
+    let (has_huge_pages, memory) = (settings.huge_pages == Some(true), settings.memory);
     let map = CString::new(layout::lcore_map(lcores, cpus)).expect("it is digits and signs");
     let mut options = sys::spdk_env_opts::default();
     options.opts_size = size_of_val(&options);

@@ -15,7 +15,7 @@ use crate::config::{Call, Config};
 use crate::dispatch::{self, Done, call, on_app_thread};
 use crate::lock::Locked;
 use crate::log::Mark;
-use crate::{Error, export, keys, rpc, sys};
+use crate::{Error, export, keys, pools, rpc, sys};
 
 /// `spdk_tgt` has these, and so the files that it saves do. They cannot be hosted.
 const LEFT_OUT: &[&str] = &[
@@ -145,6 +145,7 @@ pub(crate) fn start(rest: &Config) -> Result<(), Error> {
 }
 
 fn start_subsystems() -> Result<(), Error> {
+    pools::size()?;
     let mark = Mark::now();
     // SAFETY: this is the app thread, and the callback takes the argument.
     let status: i32 = call(|done| unsafe {
@@ -157,7 +158,7 @@ fn start_subsystems() -> Result<(), Error> {
     if status != 0 {
         return Err(Error::start(
             "start SPDK's subsystems",
-            mark.explain("it may need more memory"),
+            mark.explain(pools::memory_advice()),
         ));
     }
     Ok(())

@@ -13,6 +13,7 @@ use rmi_runtime::raw::wake_latency;
 use rmi_sync::IVar;
 use rmi_sync::oneshot::{Reader, oneshot};
 
+use crate::crowding::{self, Turn};
 use crate::host::{Host, IN_FLIGHT, close_here, here};
 use crate::internal::text_of;
 use crate::interrupts::Mode;
@@ -31,7 +32,7 @@ pub(crate) struct Thread(pub(crate) NonNull<sys::spdk_thread>);
 
 // SAFETY: any OS thread may send it a message, and only the reactor that has its group polls it.
 unsafe impl Send for Thread {}
-// SAFETY: the same.
+// SAFETY: a shared reference gives only the pointer, whose uses each have their own reason.
 unsafe impl Sync for Thread {}
 
 /// What we keep for each thread.
@@ -51,6 +52,8 @@ pub(crate) struct Guest {
     host: &'static Host,
     /// `None` unless SPDK is in interrupt mode.
     mode: Option<Mode>,
+    /// How many reactors share each CPU, if they are [crowded](crowding).
+    crowd: Option<u32>,
     is_bound: bool,
     is_destroyed: bool,
 }
@@ -137,6 +140,7 @@ impl Thread {
             note: Arc::clone(&note),
             host,
             mode: host.has_interrupts.then_some(Mode::FIRST),
+            crowd: crowding::reactors_to_a_cpu(host.runtime.cores()),
             is_bound: false,
             is_destroyed: false,
         };
@@ -239,6 +243,7 @@ impl Guest {
 impl Poller for Guest {
     #[inline]
     fn poll(&mut self) -> Activity {
+        let _turn = self.crowd.and_then(|_| Turn::take());
         let thread = self.thread.as_ptr();
         // SAFETY: one reactor at a time has the group, and the thread has not been destroyed.
         let (has_worked, is_exited) = unsafe {
@@ -275,7 +280,7 @@ impl Poller for Guest {
                     let fd = sys::spdk_thread_get_interrupt_fd(thread);
                     Rest::UntilReadable(BorrowedFd::borrow_raw(fd))
                 }
-                None => Rest::For(NAP),
+                None => Rest::For(NAP * self.crowd.unwrap_or(1)),
                 Some(latency) if owner > Some(0) && sys::spdk_thread_is_idle(thread) => {
                     Rest::For(LONG_NAP.max(latency))
                 }

@@ -16,7 +16,7 @@ use rmi_runtime::Handle;
 use crate::guest::{Note, Thread};
 use crate::lock::Locked;
 use crate::log::Mark;
-use crate::{Error, sys};
+use crate::{Error, pools, sys};
 
 pub(crate) struct Seat {
     pub(crate) lcore: u32,
@@ -80,8 +80,8 @@ pub(crate) fn start(
         has_interrupts,
         guests: Mutex::default(),
     });
-    let (mark, messages) = (Mark::now(), sys::SPDK_DEFAULT_MSG_MEMPOOL_SIZE as usize);
-    let failed = || Error::start("start SPDK's threads", mark.explain("it needs more memory"));
+    let (mark, messages) = (Mark::now(), pools::messages(lcores.len()));
+    let failed = || Error::start("start SPDK's threads", mark.explain(pools::memory_advice()));
     // SAFETY: the environment has been set up, and this runs once.
     if unsafe {
         if has_interrupts {

@@ -3,10 +3,7 @@
 use std::fs;
 
 /// DPDK's default `RTE_MAX_LCORE`.
-const MOST_LCORES: usize = 128;
-
-/// SPDK's subsystems need about this much before any device is made.
-const LEAST_HUGE_BYTES: usize = 512 << 20;
+pub(crate) const MOST_LCORES: usize = 128;
 
 /// An lcore for each reactor. It is the CPU's number where that can be, since SPDK's masks name
 /// lcores and their users mean CPUs. `None` if there are too many reactors.
@@ -29,18 +26,15 @@ pub(crate) fn lcore_map(lcores: &[u32], cpus: &[usize]) -> String {
     Vec::from_iter(pairs).join(",")
 }
 
-/// Why this process cannot have `wanted` bytes of huge pages, if it cannot.
-pub(crate) fn obstacle_to_huge_pages(is_root: bool, wanted: Option<usize>) -> Option<String> {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    judge(
-        is_root,
-        &read("/proc/meminfo"),
-        &read("/proc/mounts"),
-        wanted,
-    )
+fn read(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default()
 }
 
-fn judge(is_root: bool, meminfo: &str, mounts: &str, wanted: Option<usize>) -> Option<String> {
+pub(crate) fn free_huge_bytes() -> usize {
+    free_in(&read("/proc/meminfo"))
+}
+
+fn free_in(meminfo: &str) -> usize {
     let field = |name: &str| {
         let value = meminfo
             .lines()
@@ -49,8 +43,21 @@ fn judge(is_root: bool, meminfo: &str, mounts: &str, wanted: Option<usize>) -> O
             .and_then(|value| value.parse::<usize>().ok())
             .unwrap_or(0)
     };
-    let free = field("HugePages_Free:") * field("Hugepagesize:") * 1024;
-    let needed = wanted.unwrap_or(LEAST_HUGE_BYTES);
+    field("HugePages_Free:") * field("Hugepagesize:") * 1024
+}
+
+/// Why this process cannot have `needed` bytes of huge pages, if it cannot.
+pub(crate) fn obstacle_to_huge_pages(is_root: bool, needed: usize) -> Option<String> {
+    judge(
+        is_root,
+        &read("/proc/meminfo"),
+        &read("/proc/mounts"),
+        needed,
+    )
+}
+
+fn judge(is_root: bool, meminfo: &str, mounts: &str, needed: usize) -> Option<String> {
+    let free = free_in(meminfo);
     if free < needed {
         Some(format!(
             "{} MiB of huge pages are free, and {} are needed",
@@ -89,15 +96,15 @@ mod tests {
         let _limit = time_limit();
         let meminfo = "HugePages_Free:      300\nHugepagesize:       2048 kB\n";
         let mounts = "none /dev/hugepages hugetlbfs rw 0 0\n";
-        assert_eq!(judge(true, meminfo, mounts, None), None);
+        assert_eq!(judge(true, meminfo, mounts, 512 << 20), None);
         for (obstacle, text) in [
             (
-                judge(true, meminfo, mounts, Some(1 << 30)),
+                judge(true, meminfo, mounts, 1 << 30),
                 "600 MiB of huge pages are free, and 1024",
             ),
-            (judge(true, "", mounts, None), "0 MiB"),
-            (judge(true, meminfo, "", None), "hugetlbfs"),
-            (judge(false, meminfo, mounts, None), "root"),
+            (judge(true, "", mounts, 512 << 20), "0 MiB"),
+            (judge(true, meminfo, "", 512 << 20), "hugetlbfs"),
+            (judge(false, meminfo, mounts, 512 << 20), "root"),
         ] {
             assert!(obstacle.unwrap().contains(text));
         }

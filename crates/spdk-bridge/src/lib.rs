@@ -24,6 +24,7 @@ mod config;
 mod error;
 mod keys;
 mod layout;
+mod sizing;
 mod status;
 
 pub use error::Error;
@@ -38,6 +39,8 @@ mod builder;
 mod channels;
 #[cfg(feature = "spdk")]
 mod completion;
+#[cfg(feature = "spdk")]
+mod crowding;
 #[cfg(feature = "spdk")]
 mod dispatch;
 #[cfg(feature = "spdk")]
@@ -64,6 +67,8 @@ mod lock;
 mod log;
 #[cfg(feature = "spdk")]
 pub mod nvme;
+#[cfg(feature = "spdk")]
+mod pools;
 #[cfg(feature = "spdk")]
 pub mod rpc;
 #[cfg(feature = "spdk")]

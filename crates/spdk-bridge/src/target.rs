@@ -29,21 +29,21 @@ Examples:
   rmi target --config target.json --scheduler dynamic
 
 It prints one line once the configuration is applied, and runs until SIGTERM, SIGINT or SIGHUP.
-A second signal ends it at once.")]
+It then flushes its devices. A second signal ends it at once, without that.")]
 struct Options {
     /// Apply this JSON configuration file
     #[arg(short, long, visible_alias = "json", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Answer JSON-RPC on this socket [default: /var/tmp/spdk.sock]
+    /// Answer JSON-RPC on this socket, which only this user and root can use [default: /var/tmp/spdk.sock]
     #[arg(short, long, value_name = "PATH")]
     rpc_socket: Option<PathBuf>,
-    /// CPUs to run on, such as 0x3, 0-1 or [0,1] [default: all allowed]
+    /// CPUs to run on, such as 0x3, 0-1 or [0,1] [default: all allowed, up to 128]
     #[arg(long, value_name = "LIST", value_parser = rmi_values::cores)]
     cores: Option<Cores>,
     /// The same, where bare digits are a hexadecimal mask, as in SPDK
     #[arg(short = 'm', long, value_name = "MASK", conflicts_with = "cores", value_parser = rmi_values::mask)]
     cpumask: Option<Cores>,
-    /// DPDK's memory, in MiB or with a suffix [default: 1024 without huge pages]
+    /// DPDK's memory, in MiB or with a suffix [default without huge pages: 1024, and about 30 for each core past two]
     #[arg(short = 's', long, value_name = "SIZE", value_parser = memory)]
     mem_size: Option<usize>,
     /// Use ordinary memory even if there are huge pages
@@ -73,7 +73,7 @@ struct Options {
     /// Log this much: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: tracing::Level,
-    /// Give up a shutdown after this long
+    /// Give up a shutdown after this long, and exit with status 1
     #[arg(long, value_name = "SECONDS", default_value = "30")]
     shutdown_timeout: u64,
 }

@@ -4,7 +4,7 @@ use super::host::Host;
 use super::{Finding, Level, ok};
 
 /// What SPDK's subsystems need.
-const LEAST_HUGE_MIB: u64 = 512;
+const LEAST_HUGE_MIB: u64 = 864;
 
 /// Enough for the receive slots and buffers of a few reactors.
 const LEAST_LOCKED_MIB: u64 = 256;

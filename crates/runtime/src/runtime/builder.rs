@@ -131,7 +131,7 @@ impl RuntimeBuilder {
             true => self
                 .build_simulated(sim::machine())
                 .map(|handle| Runtime { handle }),
-            false => self.build_with(launch::on_std_threads),
+            false => self.build_with(usize::MAX, launch::on_std_threads),
         }
     }
 
@@ -151,12 +151,17 @@ impl RuntimeBuilder {
         launch::simulate(settings, cores, machine)
     }
 
-    pub(super) fn build_with(mut self, launcher: impl launch::Launcher) -> Result<Runtime, Error> {
+    pub(super) fn build_with(
+        mut self,
+        most_by_default: usize,
+        launcher: impl launch::Launcher,
+    ) -> Result<Runtime, Error> {
         if sim::is_simulated() {
             return Err(Error::NotSimulated { what: "SPDK" });
         }
         let allowed = allowed_cpus()?;
-        let cores = self.cores.take().unwrap_or_else(|| allowed.clone());
+        let by_default = || allowed.iter().copied().take(most_by_default).collect();
+        let cores = self.cores.take().unwrap_or_else(by_default);
         if cores.is_empty() {
             return Err(Error::NoCores { allowed });
         }

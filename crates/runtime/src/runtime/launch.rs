@@ -42,8 +42,14 @@ impl<F> Launcher for F where
 }
 
 /// [`RuntimeBuilder::build`], on OS threads that `launcher` provides. Each must be on no reactor.
-pub fn build_with(settings: RuntimeBuilder, launcher: impl Launcher) -> Result<Runtime, Error> {
-    settings.build_with(launcher)
+///
+/// Unless `settings` name the cores, there are at most `most_by_default` reactors.
+pub fn build_with(
+    settings: RuntimeBuilder,
+    most_by_default: usize,
+    launcher: impl Launcher,
+) -> Result<Runtime, Error> {
+    settings.build_with(most_by_default, launcher)
 }
 
 pub(super) fn on_std_threads(
@@ -176,4 +182,21 @@ fn prepare(index: usize, core: usize) -> Result<(Mailbox, SignalStack), Error> {
     let mailbox = Mailbox::new().map_err(|error| failed("open an eventfd for", error))?;
     let stack = SignalStack::new().map_err(|error| failed("map a signal stack for", error))?;
     Ok((mailbox, stack))
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosts_limit_holds_for_the_default_cores_and_not_for_named_ones() {
+        let _limit = rmi_testkit::time_limit();
+        let cores_of = |settings| {
+            let runtime = build_with(settings, 1, on_std_threads).unwrap();
+            runtime.handle().cores().to_vec()
+        };
+        let cores = cores_of(Runtime::builder());
+        assert_eq!(cores.len(), 1);
+        assert_eq!(cores_of(Runtime::builder().cores([cores[0]; 3])).len(), 3);
+    }
 }

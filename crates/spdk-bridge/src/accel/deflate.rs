@@ -102,7 +102,7 @@ pub fn decompress(into: &mut [u8], from: &[u8]) -> Result<usize> {
     on_a_reactor(|_| {
         NEEDS.lend(from.into(), 1, |from| {
             NEEDS.lend_mut(into.into(), 1, |into| {
-                // SAFETY: as in `compress`.
+                // SAFETY: each is one segment, and they and the length are lent until the completion.
                 request(&"accel::decompress", |channel, argument| unsafe {
                     let (into, from) = (into.as_mut_ptr(), from.as_mut_ptr());
                     sys::spdk_accel_submit_decompress(

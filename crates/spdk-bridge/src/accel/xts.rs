@@ -23,7 +23,7 @@ struct Key {
 
 // SAFETY: SPDK shares a key between its threads, and only reads it.
 unsafe impl Send for Key {}
-// SAFETY: the same.
+// SAFETY: nothing writes a key between its making and its drop.
 unsafe impl Sync for Key {}
 
 fn invalid(message: String) -> Error {

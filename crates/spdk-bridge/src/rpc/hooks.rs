@@ -27,6 +27,8 @@ const HOOKS: &[(&str, Hook)] = &[
     ("nbd_start_disk", crate::bdev::check_export),
     ("nvmf_subsystem_add_ns", crate::bdev::check_export),
     ("bdev_nvme_attach_controller", crate::nvme::check_attach),
+    ("iscsi_set_options", crate::pools::size_pdu_pool),
+    ("nvmf_create_transport", crate::pools::size_transport),
 ];
 
 type Check = dyn Fn(&mut Value) -> MethodResult<()> + Send + Sync;
