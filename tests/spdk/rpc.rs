@@ -125,3 +125,18 @@ fn a_method_cannot_take_one_of_spdks_names() {
         );
     });
 }
+
+#[test]
+fn a_call_at_the_start_comes_before_the_file() {
+    rmi_testkit::alone(|| {
+        let call = json!({ "method": "bdev_set_options", "params": { "bdev_io_cache_size": 99 } });
+        let file = config_file(json!([{ "subsystem": "bdev", "config": [call] }]));
+        let options = json!({ "bdev_io_cache_size": 98, "iobuf_small_cache_size": 97 });
+        let builder = spdk_builder().call_at_start("bdev_set_options", options);
+        let _spdk = builder.config_file(file.path()).start().unwrap();
+        assert_mentions(
+            rpc("framework_get_config", json!({ "name": "bdev" })),
+            &["\"bdev_io_cache_size\":99", "\"iobuf_small_cache_size\":97"],
+        );
+    });
+}

@@ -25,6 +25,7 @@ pub struct SpdkBuilder {
     pub(crate) rpc_socket: Option<PathBuf>,
     pub(crate) methods: Vec<Method>,
     guards: Vec<Guard>,
+    first_calls: Vec<(String, Value)>,
     pub(crate) schedulers: Schedulers,
     pub(crate) has_interrupts: bool,
     /// Leaves the subsystems to `framework_start_init`, and calls this if they then fail.
@@ -152,6 +153,13 @@ impl SpdkBuilder {
         self
     }
 
+    /// Calls a method that SPDK takes only before its subsystems start, such as `nvmf_set_config`.
+    /// The call comes before those of the configuration file, and its error fails the start.
+    pub fn call_at_start(mut self, method: impl Into<String>, params: Value) -> Self {
+        self.first_calls.push((method.into(), params));
+        self
+    }
+
     /// Starts DPDK, the reactors and SPDK's subsystems, and applies the configuration. Blocks.
     ///
     /// # Errors
@@ -166,6 +174,7 @@ impl SpdkBuilder {
             rpc_socket,
             methods,
             guards,
+            first_calls,
             schedulers,
             has_interrupts,
             wait_for_rpc,
@@ -210,6 +219,9 @@ impl SpdkBuilder {
         // From here on, dropping it stops what has been started.
         let spdk = Spdk::new(runtime);
         rpc::open_private_sockets()?;
+        for (method, params) in &first_calls {
+            rpc::call::<Value>(method, params)?;
+        }
         let rest = framework::prepare(config)?;
         match wait_for_rpc {
             Some(on_failure) => framework::defer(rest, on_failure),
