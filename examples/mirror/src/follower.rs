@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::link::{Failure, Request, Result, buffer};
 use crate::replica::{Block, Change};
-use crate::session::{Lag, SessionId};
+use crate::session::SessionId;
 use crate::standing::{Generation, Standing, State};
 use crate::volume::{Place, Volume};
 
@@ -59,7 +59,7 @@ impl Volume {
         }
         tracing::info!("following {} in epoch {}", self.link.address, owner.epoch);
         let id = DeviceId::random().to_bytes();
-        self.start_session(id, has_copy, Lag::default());
+        self.start_session(id, has_copy, FixedBitSet::new());
         let maps = has_copy.then_some((mine.dirty, mine.used));
         Ok(Joined { id, maps })
     }

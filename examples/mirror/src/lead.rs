@@ -10,7 +10,7 @@ use rmi::io::Bufs;
 use crate::follower::{Invitation, Joined};
 use crate::link::{Failure, Result, Tag, buffer};
 use crate::replica::{Change, MAX_TRANSFER, is_zero};
-use crate::session::{Lag, Session};
+use crate::session::Session;
 use crate::shape::{pieces, runs};
 use crate::standing::{Standing, State};
 use crate::volume::Volume;
@@ -75,22 +75,20 @@ impl Volume {
         if replica.epoch() != generation.epoch {
             return Err(Failure::NotNow("this node has just been promoted".into()));
         }
-        let mut lag = Lag::default();
+        let mut lagging = replica.shape.empty_map();
         if let Some((their_dirty, _)) = &maps {
             let was_in_step = was_level && !is_whole && !self.is_ahead();
             replica.add_dirty(their_dirty);
             replica.update(|mine| {
                 (mine.state, mine.generation, mine.forked_at) = (State::Ahead, generation, None);
             })?;
-            lag.is_related = !is_whole;
-            lag.regions = match was_in_step {
-                true => replica.shape.empty_map(),
-                false => replica.maps().dirty,
-            };
+            if !was_in_step {
+                lagging = replica.maps().dirty;
+            }
         } else {
             self.record_loss(self.is_ahead() || !replica.maps().dirty.is_clear())?;
         }
-        let session = self.start_session(id, maps.is_some(), lag);
+        let session = self.start_session(id, maps.is_some(), lagging);
         self.tenure.confirm(doubts);
         Ok((session, maps.map(|(_, used)| used)))
     }
@@ -111,7 +109,7 @@ impl Volume {
             for region in pending.clone().ones() {
                 if self.copy_region(session, region, their_used.contains(region))? {
                     pending.remove(region);
-                    session.lag.lock().regions.remove(region);
+                    session.lagging.lock().remove(region);
                 }
                 self.sweep(session, &pending)?;
             }
@@ -135,9 +133,7 @@ impl Volume {
                 }
             }
         }
-        if is_whole {
-            self.replica.set_interrupted(region..region + 1, false);
-        }
+        self.replica.set_recovered(region);
         Ok(is_whole)
     }
 
@@ -235,7 +231,9 @@ impl Volume {
         let commits = self.commit_both(session)?;
         drop(open);
         let quiet = self.gate.write();
-        self.sweep_both(session, &(&self.replica.take_touched() | pending), commits)?;
+        let touched = self.replica.take_touched();
+        self.sweep_both(session, &(&touched | pending), commits)?;
+        self.replica.sweep_alone(touched);
         drop(quiet);
         Ok(self.replica.store_maps_if_shrunk()?)
     }

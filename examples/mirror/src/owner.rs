@@ -129,8 +129,8 @@ impl Volume {
             (here, there.unwrap_or(false))
         });
         if here.is_err() {
-            let regions = self.replica.shape.regions_of(&change.range());
-            self.replica.set_interrupted(regions, true);
+            // The range may hold anything now, but must stay readable.
+            drop(self.replica.record_checksums(change.range()));
         }
         // The copies may differ now. The region stays dirty until the next session copies it.
         if let Some(session) = &session

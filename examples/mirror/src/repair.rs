@@ -86,12 +86,13 @@ impl Volume {
             .map_err(|failure| Failure::NotNow(failure.to_string()))?;
 
         let (size, mut repaired) = (self.replica.shape.block_size as usize, 0);
-        let lag = session.lag.lock();
+        let (lagging, interrupted) = (session.lagging.lock(), self.replica.interrupted());
         for (index, (mine, theirs)) in blocks.iter_mut().zip(theirs).enumerate() {
-            let is_current = !lag.regions.contains(self.region_of(offset, index));
-            // A blank follower's zeroes would match a checksum that has been wiped.
-            let is_a_match =
-                theirs.found == Some(mine.recorded) && (mine.recorded != 0 || lag.is_related);
+            let region = self.region_of(offset, index);
+            let is_current = !lagging.contains(region);
+            // A checksum that has been wiped would match the zeroes of a block that the follower lacks.
+            let may_be_wiped = mine.recorded == 0 && !interrupted.contains(region);
+            let is_a_match = theirs.found == Some(mine.recorded) && !may_be_wiped;
             if !mine.is_good() && (is_a_match || is_current && theirs.is_good()) {
                 let bytes = index * size..(index + 1) * size;
                 data[bytes.clone()].copy_from_slice(&their_data[bytes]);

@@ -21,16 +21,8 @@ pub struct Session {
     pub life: CancelToken,
     /// False if the follower's disk has failed. It then only passes its clients' requests on.
     pub has_copy: bool,
-    /// For the owner: what it knows of the follower's blocks.
-    pub lag: Mutex<Lag>,
-}
-
-#[derive(Default)]
-pub struct Lag {
-    /// The regions in which the follower may lack changes that clients were told of.
-    pub regions: FixedBitSet,
-    /// Whether the follower's data ever came from this copy.
-    pub is_related: bool,
+    /// For the owner: the regions in which the follower may lack changes that clients were told of.
+    pub lagging: Mutex<FixedBitSet>,
 }
 
 impl Volume {
@@ -51,14 +43,19 @@ impl Volume {
     }
 
     /// The caller holds the gate for writing.
-    pub fn start_session(&self, id: SessionId, has_copy: bool, lag: Lag) -> Arc<Session> {
+    pub fn start_session(
+        &self,
+        id: SessionId,
+        has_copy: bool,
+        lagging: FixedBitSet,
+    ) -> Arc<Session> {
         self.end_session();
         self.is_released.store(false, SeqCst);
         let session = Arc::new(Session {
             id,
             life: self.stop.child(),
             has_copy,
-            lag: Mutex::new(lag),
+            lagging: Mutex::new(lagging),
         });
         Arc::clone(self.session.lock().insert(session))
     }

@@ -10,6 +10,7 @@ use anyhow::{Context, bail, ensure};
 use crate::link::{Failure, Request, Result, Tag};
 use crate::session::{Session, SessionId};
 use crate::standing::{Standing, State, Verdict};
+use crate::tenure::Doubts;
 use crate::volume::{Mirror, Volume};
 
 const UNPROVEN: &str = "this copy cannot prove that it is current: the other node may have \
@@ -29,6 +30,7 @@ impl Mirror {
             bail!("{failure}");
         }
         let theirs = volume.ask_peer().ok().map(|pulse| pulse.standing);
+        let doubts = volume.tenure.doubts();
         let mine = replica.standing();
         ensure!(
             mine.origin.is_some(),
@@ -63,7 +65,7 @@ impl Mirror {
         let is_proven = state == State::Follower && (is_handed_over || is_released());
         let is_stale = matches!(state, State::Stale | State::Diverged);
         ensure!(is_proven || force, if is_stale { STALE } else { UNPROVEN });
-        Ok(volume.take_over(epoch, is_proven)?)
+        Ok(volume.take_over(epoch, is_proven, doubts)?)
     }
 
     /// Gives up the changes of a copy that has diverged. The owner then overwrites them.
@@ -80,7 +82,7 @@ impl Mirror {
 
 impl Volume {
     /// The caller holds the gate for writing.
-    fn take_over(&self, epoch: u64, is_proven: bool) -> Result<()> {
+    fn take_over(&self, epoch: u64, is_proven: bool, doubts: Doubts) -> Result<()> {
         self.end_session();
         self.is_released.store(false, SeqCst);
         self.replica.flush()?;
@@ -93,7 +95,7 @@ impl Volume {
             };
             mine.fork();
         })?;
-        self.tenure.confirm(self.tenure.doubts());
+        self.tenure.confirm(doubts);
         let epoch = self.replica.epoch();
         tracing::warn!("promoted: this node is the owner, in epoch {epoch}");
         Ok(())
@@ -109,24 +111,28 @@ impl Volume {
         let _one = self.promotion.try_lock().ok_or_else(busy)?;
         let _quiet = self.gate.write();
         let mine = self.replica.standing();
-        if mine.state.is_owner() {
+        let is_level = theirs.state == State::Follower
+            && (theirs.generation, theirs.commits) == (mine.generation, mine.commits);
+        if mine.state.is_owner() && self.replica.failure().is_some() {
+            // It can catch nobody up, but knows whether it has gone on alone.
+            if !is_level || self.is_ahead() || !self.is_sure_owner() {
+                return Ok(false);
+            }
+        } else if mine.state.is_owner() {
             let session = id.and_then(|id| self.in_session(id).ok());
             let session = session.filter(|_| mine.state == State::Owner);
             let early = || Failure::NotNow("it has not yet caught this copy up".into());
             self.shield
                 .run(|| self.empty_maps(&*session.ok_or_else(early)?))?;
-        } else {
-            // Two equal followers in different epochs are what an interrupted hand-over leaves.
-            let point = |it: &Standing| (it.state, it.generation, it.commits);
-            if point(&mine) != point(&theirs) || mine.epoch == theirs.epoch {
-                return Ok(false);
-            }
+        } else if !is_level || mine.state != State::Follower || mine.epoch == theirs.epoch {
+            // Two level followers in different epochs are what an interrupted hand-over leaves.
+            return Ok(false);
         }
         // The next epoch is the other node's, even if this one never hears of it again.
         self.tenure.give_up();
         self.end_session();
         self.is_released.store(false, SeqCst);
-        (self.replica).update(|mine| (mine.state, mine.epoch) = (State::Follower, epoch))?;
+        (self.replica).demote(|mine| (mine.state, mine.epoch) = (State::Follower, epoch))?;
         self.notes.expect_take_over();
         tracing::info!("handed the volume over to {}", self.link.address);
         Ok(true)
@@ -163,14 +169,14 @@ impl Volume {
         (id, epoch): (SessionId, Option<u64>),
         _: &mut Request<'_>,
     ) -> Result<()> {
-        let _quiet = self.gate.write();
+        let (doubts, _quiet) = (self.tenure.doubts(), self.gate.write());
         let session = self.in_session(id)?;
         session.life.cancel();
         if self.replica.state() != State::Follower {
             return Err(Failure::NotNow("the follower is not up to date".into()));
         }
         match epoch {
-            Some(epoch) => self.take_over(epoch, true),
+            Some(epoch) => self.take_over(epoch, true, doubts),
             None => {
                 self.is_released.store(true, SeqCst);
                 Ok(())

@@ -53,7 +53,7 @@ impl Volume {
                     self.read_and_repair(range.start, &mut data)
                 })?;
             }
-            self.replica.set_interrupted(region..region + 1, false);
+            self.replica.set_recovered(region);
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use rmi::io::{Bufs, IoBuf};
 use rmi::sync::Mutex;
 
 use super::disk::Disk;
+use super::label::COMMIT_RECORD;
 use crate::shape::{PAGE, Shape, pieces};
 
 /// A block of zeroes has 0, so a hole in the table describes a hole in the data.
@@ -172,6 +173,10 @@ impl Table {
             None => {
                 let bytes = disk.load(self.place_of(index), PAGE)?;
                 self.check_seal(disk)?;
+                // An image from this run has the same seal. Whoever has the pen looks for itself.
+                if let Some(record) = disk.pen.try_lock() {
+                    disk.expect(COMMIT_RECORD, &record)?;
+                }
                 Page { index, bytes }
             }
         };

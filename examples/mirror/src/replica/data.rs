@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checksums::{Checksum, Table, UNKNOWN, checksums_of};
 use super::{MAX_TRANSFER, Replica};
-use crate::shape::DATA_START;
+use crate::shape::{DATA_START, pieces};
 
 /// What both copies must do. A write's data goes beside it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -144,17 +144,26 @@ impl Replica {
 
     /// Gives checksums to [`next_to_sum`](Self::next_to_sum), which no change may overlap.
     pub(crate) fn sum(&self, range: Range<u64>) -> Result<()> {
-        let mut data = IoBuf::try_unzeroed((range.end - range.start) as usize)?;
-        let blocks = self.inspect(range.start, &mut data)?;
-        let checksums = Vec::from_iter(blocks.iter().map(|block| block.recorded));
-        self.abandon_unreadable_checksums(range.clone())?;
-        // A hole in the table stays one.
-        if let Some(table) = &self.table
-            && table.get(&self.disk, range.clone())? != checksums
-        {
-            table.put(&self.disk, range.clone(), checksums)?;
-        }
+        self.record_checksums(range.clone())?;
         self.ledger.lock().summed = range.end;
+        Ok(())
+    }
+
+    /// Takes whatever `range` holds to be right. No change may overlap it.
+    pub(crate) fn record_checksums(&self, range: Range<u64>) -> Result<()> {
+        let Some(table) = &self.table else {
+            return Ok(());
+        };
+        for range in pieces(range, MAX_TRANSFER as u64) {
+            let mut data = IoBuf::try_unzeroed((range.end - range.start) as usize)?;
+            let blocks = self.inspect(range.start, &mut data)?;
+            let checksums = Vec::from_iter(blocks.iter().map(|it| it.found.unwrap_or(it.recorded)));
+            table.abandon_unreadable(&self.disk, range.clone())?;
+            // A hole in the table stays one.
+            if table.get(&self.disk, range.clone())? != checksums {
+                table.put(&self.disk, range, checksums)?;
+            }
+        }
         Ok(())
     }
 

@@ -6,10 +6,13 @@ use std::sync::OnceLock;
 
 use rmi::block::{BlockDevice, Error, ErrorKind, Result, WriteOptions, ZeroOptions};
 use rmi::io::{Bufs, BufsMut, IoBuf};
+use rmi::sync::Mutex;
 
 pub struct Disk {
     pub device: Box<dyn BlockDevice>,
     pub name: String,
+    /// The commit record, as it is on the disk. It is held while that or the label is written.
+    pub pen: Mutex<IoBuf>,
     failure: OnceLock<String>,
 }
 
@@ -18,6 +21,7 @@ impl Disk {
         Self {
             device: Box::new(device),
             name: "the disk".into(),
+            pen: Mutex::default(),
             failure: OnceLock::new(),
         }
     }

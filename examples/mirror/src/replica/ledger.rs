@@ -46,7 +46,7 @@ impl Replica {
 
     /// Changes the standing durably.
     pub(crate) fn update(&self, change: impl FnOnce(&mut Standing)) -> Result<()> {
-        let pen = self.pen.lock();
+        let pen = self.disk.pen.lock();
         let mut standing = self.standing();
         change(&mut standing);
         standing.revision += 1;
@@ -55,7 +55,7 @@ impl Replica {
 
     /// Changes the state durably, if it is one of `from`.
     pub(crate) fn shift(&self, from: &[State], to: State) -> Result<()> {
-        let pen = self.pen.lock();
+        let pen = self.disk.pen.lock();
         let mut standing = self.standing();
         if !from.contains(&standing.state) {
             return Ok(());
@@ -76,7 +76,7 @@ impl Replica {
 
     /// Makes every change so far durable, and with them the count of commits.
     pub(crate) fn commit(&self, commits: u64) -> Result<()> {
-        let mut pen = self.pen.lock();
+        let mut pen = self.disk.pen.lock();
         let revision = self.ledger.lock().next.standing.revision;
         let record = label::encode_commit(revision, commits)?;
         self.disk.expect(COMMIT_RECORD, &pen)?;
@@ -94,13 +94,13 @@ impl Replica {
 
     /// Flushes take turns, so that none succeeds while another is finding a failure.
     pub(crate) fn flush(&self) -> Result<()> {
-        let _pen = self.pen.lock();
+        let _pen = self.disk.pen.lock();
         self.disk.flush()
     }
 
     /// Fails the disk unless it is still the one that this node has been writing.
     pub(crate) fn check_intact(&self) -> Result<()> {
-        self.disk.expect(COMMIT_RECORD, &self.pen.lock())?;
+        self.disk.expect(COMMIT_RECORD, &self.disk.pen.lock())?;
         self.table
             .iter()
             .try_for_each(|it| it.check_seal(&self.disk))
@@ -117,7 +117,7 @@ impl Replica {
         }
         ledger.next.maps.mark(regions.clone(), has_data);
         drop(ledger);
-        let pen = self.pen.lock();
+        let pen = self.disk.pen.lock();
         if is_stored(&self.ledger.lock()) {
             return Ok(());
         }
@@ -179,12 +179,13 @@ impl Replica {
         self.ledger.lock().interrupted.clone()
     }
 
-    pub(crate) fn set_interrupted(&self, regions: Range<usize>, is_interrupted: bool) {
-        (self.ledger.lock().interrupted).set_range(regions, is_interrupted);
+    /// Records that every such block in `region` has been dealt with.
+    pub(crate) fn set_recovered(&self, region: usize) {
+        self.ledger.lock().interrupted.remove(region);
     }
 
     pub(crate) fn store_maps(&self) -> Result<()> {
-        self.store(&self.pen.lock(), None)
+        self.store(&self.disk.pen.lock(), None)
     }
 
     pub(crate) fn store_maps_if_shrunk(&self) -> Result<()> {

@@ -18,7 +18,6 @@ mod open;
 
 use fixedbitset::FixedBitSet;
 use rmi::block::Info;
-use rmi::io::IoBuf;
 use rmi::sync::Mutex;
 
 pub use self::checksums::is_zero;
@@ -38,8 +37,6 @@ pub struct Replica {
     pub(crate) shape: Shape,
     /// Never held across a request to the disk.
     ledger: Mutex<Ledger>,
-    /// The commit record, as it is on the disk. It is held while that or the label is written.
-    pen: Mutex<IoBuf>,
 }
 
 struct Ledger {
@@ -51,7 +48,7 @@ struct Ledger {
     has_shrunk: bool,
     /// The regions that have been changed since the last sweep.
     touched: FixedBitSet,
-    /// Where a crash or a failed write may have parted a block from its checksum.
+    /// Where a crash may have parted a block from its checksum.
     interrupted: FixedBitSet,
     /// The bytes before this have checksums, though these may not be durable yet.
     summed: u64,

@@ -1,6 +1,7 @@
 //! Creating, opening and migrating a copy.
 
 use rmi::block::{BlockDevice, DeviceId, Error, ErrorKind, Info, Result};
+use rmi::io::IoBuf;
 use rmi::sync::Mutex;
 
 use super::checksums::{Table, is_zero};
@@ -113,9 +114,10 @@ impl Replica {
 
     fn new(disk: Disk, mut label: Label) -> Result<Self> {
         let (shape, below) = (label.standing.shape.clone(), disk.device.info());
-        let (standing, record) = (&mut label.standing, disk.load(COMMIT_RECORD, PAGE)?);
+        let (standing, record) = (&mut label.standing, read_commit_record(&disk)?);
         let commits = label::decode_commit(&record, standing.revision);
         standing.commits = standing.commits.max(commits.unwrap_or(0));
+        *disk.pen.lock() = record;
 
         let table = label.summed.map(|_| Table::open(&disk, &shape));
         let table = table.transpose()?;
@@ -139,9 +141,17 @@ impl Replica {
             info: info.with_durability(below.durability),
             shape,
             ledger: Mutex::new(ledger),
-            pen: Mutex::new(record),
         })
     }
+}
+
+/// Without its record, an owner may look like a restored backup, but never like a newer copy.
+fn read_commit_record(disk: &Disk) -> Result<IoBuf> {
+    disk.load(COMMIT_RECORD, PAGE).or_else(|error| {
+        let blank = IoBuf::try_new(PAGE)?;
+        disk.write(COMMIT_RECORD, blank.bufs()).map_err(|_| error)?;
+        Ok(blank)
+    })
 }
 
 fn read_label(disk: &Disk) -> Result<Label> {
@@ -154,10 +164,10 @@ fn read_label(disk: &Disk) -> Result<Label> {
     if below.size < DATA_START {
         return Err(refuse(Flaw::Absent));
     }
-    let slots = [
-        disk.load(SLOTS[0], LABEL_SIZE)?,
-        disk.load(SLOTS[1], LABEL_SIZE)?,
-    ];
+    let slots = match SLOTS.map(|slot| disk.load(slot, LABEL_SIZE)) {
+        [Err(error), Err(_)] => return Err(error),
+        slots => slots.map(|slot| slot.unwrap_or_else(|_| IoBuf::new(LABEL_SIZE))),
+    };
     // The first slot is written first, so if it is whole it is the newer.
     let (good, label) = match slots.each_ref().map(|slot| label::decode(slot)) {
         [Err(flaw @ Flaw::Newer(_)), _] | [_, Err(flaw @ Flaw::Newer(_))] => {

@@ -229,3 +229,83 @@ fn verify_repairs_either_copy_under_writes_and_reports_what_both_have_lost() {
         assert_identical(&sides);
     });
 }
+
+#[test]
+fn a_failed_write_does_not_excuse_a_bad_block_beside_it() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        owner.write(0, 1).unwrap();
+        follower.stop();
+        owner.corrupt(0);
+        // The data lands, and its checksum does not.
+        let full = Fault::error(ErrorKind::NoSpace).on([Operation::Write]);
+        owner.disk.inject(full.within(CHECKSUMS).times(1));
+        assert!(owner.write(512, 2).is_err());
+        assert!(owner.read(512).is_ok() && owner.read(0).is_err());
+        follower.start();
+        wait_until_mirrored(&sides);
+        assert_eq!(owner.read(0).unwrap(), 1);
+    });
+}
+
+#[test]
+fn data_whose_checksum_is_wiped_is_not_replaced_by_the_followers_old_zeroes() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        follower.stop();
+        owner.write(0, 1).unwrap();
+        owner.stop();
+        owner.overwrite(CHECKSUMS.start, &[0; 512]);
+        sides.iter().for_each(Side::start);
+        owner.wait_for_problem("bytes 0..512");
+        assert!(owner.read(0).is_err());
+        assert_eq!(owner.raw(DATA_START, 512), [1; 512]);
+    });
+}
+
+#[test]
+fn a_damaged_block_stays_damaged_after_a_later_crash() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        follower.stop();
+        owner.write(0, 1).unwrap();
+        owner.corrupt(0);
+        follower.start();
+        owner.wait_for_problem("bytes 0..512");
+        owner.write(512, 2).unwrap();
+        rmi::sleep(5 * TIMEOUT);
+        owner.crash();
+        owner.start();
+        assert_eq!(owner.read(0).unwrap_err().kind(), ErrorKind::Corrupted);
+    });
+}
+
+#[test]
+fn an_owner_whose_disk_dies_while_it_is_alone_vouches_only_for_a_current_follower() {
+    for_both_kinds_of_end(|sides, end| {
+        let [owner, follower] = &sides;
+        owner.write(0, 1).unwrap();
+        wait_until_clean(&sides);
+        end(follower);
+        owner.wait_for(State::Alone);
+        let is_ahead = rmi::sim::random(0..2) == 0 && owner.write(0, 2).is_ok();
+        owner.disk.cut_power();
+        follower.start();
+        follower.wait_for_problem("the disk east has failed");
+        assert_eq!(follower.promote(false).is_err(), is_ahead);
+        assert_eq!(owner.read(0).ok(), (!is_ahead).then_some(1));
+    });
+}
+
+#[test]
+fn one_unreadable_label_is_written_again() {
+    check(|sides| {
+        sides[1].stop();
+        let fault = Fault::error(ErrorKind::Io).on([Operation::Read]);
+        sides[1].disk.inject(fault.within(0..512).times(1));
+        sides[1].start();
+        sides[0].write(0, 1).unwrap();
+        wait_until_mirrored(&sides);
+        assert_identical(&sides);
+    });
+}

@@ -47,7 +47,10 @@ impl World {
 
     fn set_up(&mut self, side: usize, is_up: bool) {
         match (std::mem::replace(&mut self.is_up[side], is_up), is_up) {
-            (false, true) => self.sides[side].start(),
+            (false, true) => {
+                self.sides[side].disk.clear_faults();
+                self.sides[side].start();
+            }
             (true, false) => [Side::stop, Side::crash][pick(2)](&self.sides[side]),
             _ => {}
         }
@@ -92,7 +95,6 @@ impl World {
 
     fn settle(&mut self) {
         self.sides[0].machine.heal(&self.sides[1].machine);
-        self.sides.iter().for_each(|side| side.disk.clear_faults());
         (0..2).for_each(|side| self.set_up(side, false));
         (0..2).for_each(|side| self.set_up(side, true));
         rmi::sleep(4 * TIMEOUT);
@@ -125,9 +127,13 @@ fn scenario() {
         sides: pair(),
         is_up: [true; 2],
         backups: Default::default(),
-        version: 0,
-        latest: [0; 3],
+        version: 1,
+        latest: [1; 3],
     };
+    PLACES
+        .map(|at| world.sides[0].write(at, 1))
+        .into_iter()
+        .for_each(Result::unwrap);
     for _ in 0..3 {
         for side in 0..2 {
             world.write(side);

@@ -1,7 +1,8 @@
 //! Copies that go back in time, or are made anew.
 
-use rmi::block::{Fault, Operation};
-use rmi_mirror::{DATA_START, Mirror, State};
+use rmi::block::{BlockDevice, Fault, Operation};
+use rmi::sim::Simulation;
+use rmi_mirror::{DATA_START, Mirror, Replica, Shape, State};
 use rmi_testkit::process::assert_mentions;
 
 use crate::pair::*;
@@ -135,6 +136,29 @@ fn an_image_that_is_copied_over_a_running_owner_is_noticed() {
         old.write(512, 6).unwrap();
         assert_eq!([old.read(0).unwrap(), new.read(512).unwrap()], [5, 6]);
         old.wait_for_problem("overwritten");
+    });
+}
+
+#[test]
+fn such_an_image_is_noticed_when_checksums_are_read_from_it() {
+    let _limit = rmi_testkit::time_limit();
+    Simulation::new().seeds(0..3).check(|| {
+        // A discard of a whole page of checksums drops that from the cache.
+        let shape = Shape::new("test", 512 << 10, 512, None).unwrap();
+        let mut sides = [("east", "west"), ("west", "east")].map(|(a, b)| Side::new(a, b, false));
+        for (side, is_owner) in sides.iter_mut().zip([true, false]) {
+            side.disk = side.machine.add_disk(shape.disk_size(), 512);
+            Replica::create_on_zeroes(side.disk.clone(), shape.clone(), is_owner).unwrap();
+            side.start();
+        }
+        wait_until_mirrored(&sides);
+        let owner = &sides[0];
+        owner.write(0, 4).unwrap();
+        let backup = owner.raw(0, shape.disk_size());
+        let discard = |it: &Mirror| it.discard(0, 512 << 10).and_then(|()| it.flush());
+        owner.run(discard).unwrap();
+        owner.overwrite(0, &backup);
+        assert_eq!(owner.read(0).unwrap(), 0);
     });
 }
 

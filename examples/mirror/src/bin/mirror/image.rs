@@ -4,9 +4,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rmi::block::{FileDevice, FileOptions};
+use rmi::block::{BlockDevice, FileDevice, FileOptions};
 use rmi_mirror::{Replica, Shape};
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{Advice, SeekFrom, fadvise, seek};
 
 #[derive(clap::Args)]
 pub struct Create {
@@ -78,13 +78,26 @@ fn grow(path: &Path, size: u64) -> Result<()> {
 }
 
 fn open_with(path: &Path, options: &FileOptions) -> Result<Replica> {
-    let replica = Replica::open(options.open(path)?);
-    let replica = replica.with_context(|| format!("could not open {}", path.display()))?;
+    let (disk, context) = (options.open(path)?, || {
+        format!("could not open {}", path.display())
+    });
+    if !disk.info().read_only {
+        drop_cache(path).with_context(context)?;
+    }
+    let replica = Replica::open(disk).with_context(context)?;
     Ok(replica.named(path.display()))
 }
 
 pub fn inspect(path: &Path) -> Result<Replica> {
     open_with(path, &options().read_only(true))
+}
+
+/// After a failed sync, the page cache keeps data that is not on the disk and never will be.
+fn drop_cache(path: &Path) -> std::io::Result<()> {
+    rmi::fs::File::open(path)?.sync_data()?;
+    let file = File::open(path)?;
+    let dropped = rmi::spawn_blocking(move || fadvise(file, 0, None, Advice::DontNeed)).join();
+    Ok(dropped.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
 }
 
 /// A file of format 1 grows, to make room for its checksums.
