@@ -62,6 +62,8 @@ mod internal;
 #[cfg(feature = "spdk")]
 mod interrupts;
 #[cfg(feature = "spdk")]
+pub mod keyring;
+#[cfg(feature = "spdk")]
 mod lock;
 #[cfg(feature = "spdk")]
 mod log;
@@ -75,6 +77,8 @@ pub mod rpc;
 mod spdk;
 #[cfg(feature = "spdk")]
 pub mod target;
+#[cfg(feature = "spdk")]
+mod tcp_filter;
 #[cfg(all(doctest, feature = "spdk"))]
 mod type_checks;
 
@@ -86,4 +90,5 @@ pub use {
     export::{Registration, resize, unregister},
     rmi_spdk_sys as sys,
     spdk::Spdk,
+    tcp_filter::filter_nvme_tcp,
 };
