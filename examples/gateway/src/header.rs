@@ -1,10 +1,11 @@
 //! The first block of an image. `docs/gateway.md` has the layout.
 
-use std::time::Duration;
+use std::io;
+use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, BufMut};
-use rmi::block::{BlockDevice, DeviceId, WriteOptions};
+use rmi::block::{BlockDevice, DeviceId};
 use rmi::io::IoBuf;
 
 use crate::Secret;
@@ -16,7 +17,21 @@ const MAGIC: &[u8; 8] = b"RMIGATEW";
 const VERSION: u32 = 1;
 const SIZE: usize = 4096;
 const BLOCK_SIZES: [u32; 2] = [512, 4096];
-const SETTLING_TIME: Duration = Duration::from_millis(250);
+/// The most that Ceph 16 compares and writes in one step.
+pub const SECTOR: usize = 512;
+
+/// What formatting needs of an image.
+pub trait RawImage {
+    /// In bytes.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills `into`.
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
+    /// The parts of `within` that may hold anything but zeroes.
+    fn allocated(&self, within: Range<u64>) -> io::Result<Vec<Range<u64>>>;
+    /// Writes the first sector, durably, if it holds only zeroes, and says whether it did. For all
+    /// users of the image that is one step.
+    fn write_first_if_blank(&self, sector: &[u8; SECTOR]) -> io::Result<bool>;
+}
 
 /// What a volume's header says.
 #[derive(Debug)]
@@ -28,44 +43,51 @@ pub struct Header {
 }
 
 impl Header {
-    /// Makes a blank image into a volume.
-    pub fn write(image: &impl BlockDevice, secret: &Secret, block_size: u32) -> Result<Self> {
+    /// Makes a blank image into a volume. Blocks.
+    ///
+    /// Its only change is one compare-and-write. So a gateway that dies here leaves the image blank
+    /// or whole, and one that was paused cannot write over another's header.
+    pub fn write(image: &impl RawImage, secret: &Secret, block_size: u32) -> Result<Self> {
         ensure!(
             BLOCK_SIZES.contains(&block_size),
             "the block size is {block_size}, but must be 512 or 4096"
         );
-        let front = read_front(image, DATA_START as usize)?;
-        ensure!(
-            !front.starts_with(MAGIC),
-            "it is a volume already; add it without `format`"
-        );
-        ensure!(
-            is_blank(&front) && looks_new(image)?,
-            "it holds other data; only a new image is formatted"
-        );
+        let size = image.size()?;
+        check_size(size)?;
+        if let Some(offset) = first_data(image, size)? {
+            let mut front = [0; SECTOR];
+            image.read_at(0, &mut front)?;
+            ensure!(
+                !front.starts_with(MAGIC),
+                "it is a volume already; add it without `format`"
+            );
+            bail!("it holds other data, at byte {offset}; only a new image is formatted");
+        }
 
-        let (id, mut block) = (DeviceId::random(), IoBuf::try_new(SIZE)?);
-        let (body, checksum) = block.split_at_mut(SIZE - 4);
+        let (id, mut sector) = (DeviceId::random(), [0; SECTOR]);
+        let (body, filler) = sector.split_at_mut(SECTOR - 4);
         let mut out = &mut *body;
         out.put_slice(MAGIC);
         out.put_u32_le(VERSION);
         out.put_u32_le(block_size);
         out.put_slice(&id.to_bytes());
         out.put_slice(&secret.fingerprint(id));
-        checksum.copy_from_slice(&crc32c::crc32c(body).to_le_bytes());
-        image.write(0, block.bufs(), WriteOptions::new().with_fua(true))?;
-        // There is no lock across gateways. Of two that format together, this leaves the last.
-        rmi::sleep(SETTLING_TIME);
+        filler.copy_from_slice(&filler_after(body).to_le_bytes());
+        let is_first = image.write_first_if_blank(&sector).context(
+            "its header may not have been written; try again, and leave out `format` if it was",
+        )?;
         ensure!(
-            *read_front(image, SIZE)? == *block,
-            "another gateway has just formatted it too; add it without `format`"
+            is_first,
+            "another gateway has just formatted it; add it without `format`"
         );
         Ok(Self { id, block_size })
     }
 
     /// Reads a volume's header, and checks that `secret` is its own.
     pub fn read(image: &impl BlockDevice, secret: &Secret) -> Result<Self> {
-        let block = read_front(image, SIZE)?;
+        check_size(image.info().size)?;
+        let mut block = IoBuf::try_new(SIZE)?;
+        image.read(0, block.bufs_mut())?;
         let (body, checksum) = block.split_at(SIZE - 4);
         let fields = body.strip_prefix(MAGIC);
         let mut fields =
@@ -91,30 +113,44 @@ impl Header {
     }
 }
 
-fn is_blank(bytes: &[u8]) -> bool {
-    bytes.iter().all(|&byte| byte == 0)
+/// The word that, after `front` and before zeroes, gives the header a checksum of 0.
+///
+/// The checksum ends the header, out of a compare-and-write's reach, and a blank image has 0 there.
+fn filler_after(front: &[u8]) -> u32 {
+    const POLYNOMIAL: u32 = 0x82f6_3b78;
+    // A CRC is its register, inverted. This runs the register back from there over the zeroes.
+    let needed =
+        (0..8 * (SIZE - 4 - front.len())).fold(!0, |register: u32, _| match register >> 31 {
+            0 => register << 1,
+            _ => ((register ^ POLYNOMIAL) << 1) | 1,
+        });
+    needed ^ !crc32c::crc32c(front)
 }
 
-/// Whether the 16 MiB after the header are blank. Partition tables and file systems start there.
-fn looks_new(image: &impl BlockDevice) -> Result<bool> {
-    let end = image.info().size.min(17 * DATA_START);
-    for offset in (DATA_START..end).step_by(DATA_START as usize) {
-        let mut part = IoBuf::try_new(DATA_START.min(end - offset) as usize)?;
-        image.read(offset, part.bufs_mut())?;
-        if !is_blank(&part) {
-            return Ok(false);
+/// The offset of some byte that is not zero. Only what is allocated is read.
+fn first_data(image: &impl RawImage, size: u64) -> io::Result<Option<u64>> {
+    const WINDOW: u64 = 16 << 30;
+    const PART: usize = 1 << 20;
+    let (mut buffer, zeroes) = (vec![0; PART], vec![0; PART]);
+    for start in (0..size).step_by(WINDOW as usize) {
+        for extent in image.allocated(start..size.min(start + WINDOW))? {
+            for offset in extent.clone().step_by(PART) {
+                let part = &mut buffer[..PART.min((extent.end - offset) as usize)];
+                image.read_at(offset, part)?;
+                if *part != zeroes[..part.len()] {
+                    let blank = part.iter().take_while(|&&byte| byte == 0).count();
+                    return Ok(Some(offset + blank as u64));
+                }
+            }
         }
     }
-    Ok(true)
+    Ok(None)
 }
 
-fn read_front(image: &impl BlockDevice, len: usize) -> Result<IoBuf> {
-    let size = image.info().size;
+fn check_size(size: u64) -> Result<()> {
     ensure!(
         size >= DATA_START + 4096,
         "it has {size} bytes, and needs more than the header's 1 MiB"
     );
-    let mut front = IoBuf::try_new(len)?;
-    image.read(0, front.bufs_mut())?;
-    Ok(front)
+    Ok(())
 }

@@ -4,16 +4,27 @@
 //! accel framework and to SPDK's RBD bdev. `Gateway` builds that stack for each volume.
 
 #![cfg(feature = "spdk")]
-#![forbid(unsafe_code)]
 
+mod admission;
+mod ceph;
 mod encrypted;
 mod export;
 mod header;
+mod librbd;
+mod private_file;
 mod secret;
 mod volumes;
 
+pub use admission::Admission;
+pub use ceph::{Ceph, Cluster};
 pub use encrypted::Encrypted;
 pub use export::Portal;
-pub use header::{DATA_START, Header};
-pub use secret::Secret;
-pub use volumes::{Addition, Ceph, Gateway, Listing, Name, Volume};
+pub use header::{DATA_START, Header, RawImage, SECTOR};
+pub use secret::{HostSecret, Secret};
+pub use volumes::{Addition, Gateway, Listing, Name, Volume};
+
+/// Runs `f` where it may block, and parks until it has returned.
+fn blocking<T: Send>(f: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+    let outcome = rmi::scope(|s| s.spawn_blocking(f).join());
+    outcome.map_err(|_| anyhow::anyhow!("the gateway is stopping"))?
+}

@@ -6,40 +6,45 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rmi::block::{BlockDevice, Info};
-use rmi::spdk::{self, Bdev, Registration, SpdkBuilder};
+use rmi::spdk::{self, Bdev, Registration, SpdkBuilder, keyring};
 use rmi::sync::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
-use crate::export::{self, Portal, call};
-use crate::{Encrypted, Header, Secret};
+use crate::export::{self, Host, Portal, call};
+use crate::{Admission, Ceph, Cluster, Encrypted, Header, HostSecret, Secret, blocking, ceph};
 
-const CLUSTER: &str = "gateway";
-
-/// How to reach the cluster. Its keyring is named in its configuration file.
-#[derive(clap::Args, Debug)]
-pub struct Ceph {
-    /// Ceph's configuration file
-    #[arg(long, value_name = "PATH", default_value = "/etc/ceph/ceph.conf")]
-    pub ceph_conf: PathBuf,
-    /// The Ceph user, without `client.`
-    #[arg(long, value_name = "ID", default_value = "admin")]
-    pub ceph_user: String,
-}
-
-/// An image, and its key. This is what `save_config` keeps.
+/// An image, its key and its hosts' secrets. This is what `save_config` keeps.
 #[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Volume {
     /// The volume's name, which ends its NQN
     pub name: String,
-    /// The RBD image
+    /// The RBD image, which must not have Ceph's exclusive-lock feature
     #[arg(long, value_name = "POOL/IMAGE")]
     pub image: String,
     /// A file of hexadecimal digits that only its owner can read
     #[arg(long, value_name = "PATH")]
     pub key_file: PathBuf,
+    /// The file of each host that has a secret, by the host's NQN.
+    #[arg(skip)]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_files: BTreeMap<String, PathBuf>,
+}
+
+impl Volume {
+    /// What SPDK's keyring calls the secret of `host`. Saved configurations have these names.
+    fn secret_name(&self, host: &str) -> String {
+        format!("{}.{}", self.name, hex::encode(&Sha256::digest(host)[..16]))
+    }
+
+    fn host(&self, nqn: String) -> Host {
+        let has_secret = self.secret_files.contains_key(&nqn);
+        let dhchap_key = has_secret.then(|| self.secret_name(&nqn));
+        Host { nqn, dhchap_key }
+    }
 }
 
 /// The parameters of `gateway_add_volume`.
@@ -52,7 +57,7 @@ pub struct Addition {
     /// The NQN of a host that may connect; may be repeated
     #[arg(long = "host", value_name = "NQN", required = true)]
     pub hosts: Vec<String>,
-    /// The image is new: give it a header, for this key
+    /// The image is new: give it a header, for this key. An image with any data is refused
     #[arg(long)]
     #[serde(default)]
     pub format: bool,
@@ -85,32 +90,42 @@ pub struct Listing {
 pub struct Gateway {
     ceph: Ceph,
     portal: Portal,
+    admission: Admission,
     /// Held for the whole of a change. No request of a host takes it.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    is_connected: bool,
+    /// Set once the shared connection has been made.
+    cluster: Option<Cluster>,
     volumes: BTreeMap<String, (Volume, Info)>,
 }
 
 impl Gateway {
-    /// Adds a gateway's RPC methods to `builder`.
-    pub fn install(ceph: Ceph, portal: Portal, builder: SpdkBuilder) -> SpdkBuilder {
+    /// Adds a gateway's RPC methods to `builder`, and guards those of SPDK's that admit hosts.
+    pub fn install(
+        ceph: Ceph,
+        portal: Portal,
+        admission: Admission,
+        builder: SpdkBuilder,
+    ) -> Result<SpdkBuilder> {
+        let builder = export::set_defaults(admission.guard(builder)?);
         let gateway = Arc::new(Self {
             ceph,
             portal,
+            admission,
             state: Mutex::default(),
         });
         let builder = gateway.method(builder, "gateway_add_volume", Self::add);
         let builder = gateway.method(builder, "gateway_remove_volume", Self::remove);
         let builder = gateway.method(builder, "gateway_list_volumes", Self::list);
-        gateway.method(builder, "bdev_gateway_create", |gateway, volume: Volume| {
+        let create = |gateway: &Self, volume: Volume| {
             gateway
                 .open(&mut gateway.state.lock(), &volume, None)
                 .map(|_| volume.name)
-        })
+        };
+        Ok(gateway.method(builder, "bdev_gateway_create", create))
     }
 
     fn method<P: DeserializeOwned + 'static, R: Serialize + 'static>(
@@ -135,6 +150,11 @@ impl Gateway {
         }: Addition,
     ) -> Result<Listing> {
         export::check_hosts(&hosts)?;
+        if let Some(host) = volume.secret_files.keys().find(|it| !hosts.contains(it)) {
+            anyhow::bail!("{host:?} has a secret, but is not among the hosts");
+        }
+        let hosts = Vec::from_iter(hosts.into_iter().map(|nqn| volume.host(nqn)));
+        self.admission.check_new(&self.portal.addresses(), &hosts)?;
         ensure!(
             format || block_size.is_none(),
             "a block size is chosen only with `format`"
@@ -186,6 +206,7 @@ impl Gateway {
             name,
             image,
             key_file,
+            secret_files,
         } = volume;
         let is_plain = name
             .chars()
@@ -205,24 +226,36 @@ impl Gateway {
         {
             anyhow::bail!("{image} is served already, as `{}`", twin.name);
         }
-        let (pool, rbd_name) = image
-            .split_once('/')
-            .with_context(|| format!("the image {image:?} must be POOL/IMAGE"))?;
         let secret = Secret::read(key_file)?;
-        self.connect(state)?;
+        let host_secrets = secret_files
+            .iter()
+            .map(|(host, path)| Ok((volume.secret_name(host), HostSecret::read(path)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let cluster = blocking(|| Cluster::new(&self.ceph))?;
+        // SPDK waits for Ceph on its first reactor. A cluster that hangs stops the call here instead.
+        blocking(|| {
+            cluster.with_image(image, |image| {
+                let header = format.map(|block_size| Header::write(image, &secret, block_size));
+                header.transpose()
+            })
+        })?;
+        if state.cluster.is_none() {
+            cluster.connect()?;
+            state.cluster = Some(cluster);
+        }
 
         let base = base_of(name);
-        let params = json!({ "name": base, "cluster_name": CLUSTER, "pool_name": pool, "rbd_name": rbd_name, "block_size": 512 });
-        call("bdev_rbd_create", params)
-            .with_context(|| format!("could not open {image}; does `rbd info` find it?"))?;
-        let stack = || {
+        ceph::create_bdev(&base, image)?;
+        let mut added = Vec::new();
+        let mut stack = || {
+            for (name, secret) in &host_secrets {
+                keyring::add(name, secret.text()).context("could not add a host's secret")?;
+                added.push(name);
+            }
             let bdev = Bdev::open(&base)?;
             // SPDK would save it without its cluster.
             bdev.omit_from_saved_config()?;
-            let header = match format {
-                Some(block_size) => Header::write(&bdev, &secret, block_size)?,
-                None => Header::read(&bdev, &secret)?,
-            };
+            let header = Header::read(&bdev, &secret)?;
             let registration = Registration::new(name)
                 .base(&bdev)
                 .saved_as("bdev_gateway_create", volume);
@@ -231,37 +264,13 @@ impl Gateway {
             registration.register(device)?;
             anyhow::Ok(info)
         };
-        let info = stack().inspect_err(|_| drop(call("bdev_rbd_delete", json!({ "name": base }))));
+        let info = stack().inspect_err(|_| {
+            added.iter().for_each(|name| drop(keyring::remove(name)));
+            drop(call("bdev_rbd_delete", json!({ "name": base })));
+        });
         let info = info.with_context(|| format!("could not use {image}"))?;
         state.volumes.insert(name.clone(), (volume.clone(), info));
         Ok(info)
-    }
-
-    fn connect(&self, state: &mut State) -> Result<()> {
-        if !state.is_connected {
-            let settings = json!({
-                // Another gateway may write the same image, so nothing is cached.
-                "rbd_cache": "false",
-                // At these limits one stalled OSD would hold up every volume. SPDK's queues bound them.
-                "objecter_inflight_ops": "0",
-                "objecter_inflight_op_bytes": "0",
-                "client_mount_timeout": "20",
-            });
-            let Ceph {
-                ceph_conf,
-                ceph_user,
-            } = &self.ceph;
-            let params = json!({ "name": CLUSTER, "user_id": ceph_user, "config_file": ceph_conf, "config_param": settings });
-            let cluster = || {
-                format!(
-                    "could not connect as `{ceph_user}` to the cluster in {}",
-                    ceph_conf.display()
-                )
-            };
-            call("bdev_rbd_register_cluster", params).with_context(cluster)?;
-            state.is_connected = true;
-        }
-        Ok(())
     }
 }
 
@@ -270,7 +279,11 @@ fn base_of(name: &str) -> String {
 }
 
 fn close(state: &mut State, name: &str) -> Result<()> {
-    state.volumes.remove(name);
+    if let Some((volume, _)) = state.volumes.remove(name) {
+        for host in volume.secret_files.keys() {
+            keyring::remove(&volume.secret_name(host))?;
+        }
+    }
     let flushed = spdk::unregister(name);
     call("bdev_rbd_delete", json!({ "name": base_of(name) }))?;
     Ok(flushed?)

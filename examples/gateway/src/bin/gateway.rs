@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use clap::{Parser, Subcommand};
 use rmi::spdk::{Spdk, target};
-use rmi_gateway::{Addition, Ceph, Gateway, Name, Portal};
+use rmi_gateway::{Addition, Admission, Ceph, Gateway, Name, Portal};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -19,10 +19,15 @@ use serde_json::{Value, json};
 #[command(
     name = "gateway",
     after_help = "\
-Example:
+Examples:
   gateway serve --listen 127.0.0.1:4420 &
   (umask 077; openssl rand -hex 32 >vol.key)
-  gateway add vol --image rbd/vol --key-file vol.key --host \"$(cat /etc/nvme/hostnqn)\" --format"
+  gateway add vol --image rbd/vol --key-file vol.key --host \"$(cat /etc/nvme/hostnqn)\" --format
+
+Beyond loopback, each host proves that it knows a secret:
+  gateway serve --listen 192.0.2.1:4420 &
+  (umask 077; nvme gen-dhchap-key >host.secret)
+  gateway add vol --image rbd/vol --key-file vol.key --host HOST_NQN --secret-file host.secret"
 )]
 struct Options {
     /// The gateway's JSON-RPC socket
@@ -46,12 +51,21 @@ enum Command {
         ceph: Ceph,
         #[command(flatten)]
         portal: Portal,
+        #[command(flatten)]
+        admission: Admission,
         /// Options of `rmi target`, such as --config and --cores
         #[arg(last = true)]
         target: Vec<String>,
     },
     /// Have a running gateway export an image
-    Add(Addition),
+    Add {
+        #[command(flatten)]
+        addition: Addition,
+        /// A host's secret, from `nvme gen-dhchap-key`, in a file that only its owner can read. Give
+        /// one for each --host, in the same order. Beyond loopback they are needed
+        #[arg(long = "secret-file", value_name = "PATH")]
+        secret_files: Vec<PathBuf>,
+    },
     /// Have it stop exporting one; the image stays
     Remove(Name),
     /// List its volumes
@@ -67,22 +81,24 @@ fn main() -> ExitCode {
         Command::Serve {
             ceph,
             portal,
+            admission,
             target,
-        } => match std::fs::File::open(&ceph.ceph_conf) {
-            Ok(_) => {
-                let builder =
-                    Gateway::install(ceph, portal, Spdk::builder().rpc_socket(rpc_socket));
-                return target::main_with(
-                    builder,
-                    ["gateway serve --".to_owned()].into_iter().chain(target),
-                );
+        } => {
+            let builder = Spdk::builder().rpc_socket(rpc_socket);
+            let installed = check_readable(&ceph.ceph_conf)
+                .and_then(|()| Gateway::install(ceph, portal, admission, builder));
+            match installed {
+                Ok(builder) => {
+                    let arguments = ["gateway serve --".to_owned()].into_iter().chain(target);
+                    return target::main_with(builder, arguments);
+                }
+                Err(error) => Err(error),
             }
-            Err(error) => Err(error).context(format!(
-                "could not read {} (`--ceph-conf` names another)",
-                ceph.ceph_conf.display()
-            )),
-        },
-        Command::Add(addition) => add(&rpc_socket, addition),
+        }
+        Command::Add {
+            addition,
+            secret_files,
+        } => add(&rpc_socket, addition, &secret_files),
         Command::Remove(name) => ask(
             &rpc_socket,
             json!({ "method": "gateway_remove_volume", "params": name }),
@@ -96,13 +112,34 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn add(socket: &Path, mut addition: Addition) -> Result<()> {
-    let key_file = &mut addition.volume.key_file;
-    // A key that is given in place of its file goes no further than here.
-    key_file
-        .metadata()
-        .context("could not find the file that --key-file names")?;
-    *key_file = std::path::absolute(&key_file)?;
+fn check_readable(ceph_conf: &Path) -> Result<()> {
+    let path = ceph_conf.display();
+    std::fs::File::open(ceph_conf)
+        .map(drop)
+        .with_context(|| format!("could not read {path} (`--ceph-conf` names another)"))
+}
+
+/// A secret that is given in place of its file goes no further than here.
+fn locate(file: &Path, option: &str) -> Result<PathBuf> {
+    file.metadata()
+        .with_context(|| format!("could not find the file that {option} names"))?;
+    Ok(std::path::absolute(file)?)
+}
+
+fn add(socket: &Path, mut addition: Addition, secret_files: &[PathBuf]) -> Result<()> {
+    let Addition { volume, hosts, .. } = &mut addition;
+    if ![0, hosts.len()].contains(&secret_files.len()) {
+        let (hosts, files) = (hosts.len(), secret_files.len());
+        let message = format!(
+            "there are {hosts} of --host and {files} of --secret-file; give one file for each host\n"
+        );
+        clap::Error::raw(clap::error::ErrorKind::WrongNumberOfValues, message).exit();
+    }
+    volume.key_file = locate(&volume.key_file, "--key-file")?;
+    for (host, file) in hosts.iter().zip(secret_files) {
+        let file = locate(file, "--secret-file")?;
+        volume.secret_files.insert(host.clone(), file);
+    }
     ask(
         socket,
         json!({ "method": "gateway_add_volume", "params": serde_json::to_value(addition)? }),

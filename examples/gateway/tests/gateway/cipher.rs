@@ -1,12 +1,14 @@
 //! The layer, its header and its key files, without a cluster.
 
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use aes::cipher::{BlockCipher, BlockDecrypt, BlockEncrypt, KeyInit};
 use aes::{Aes128, Aes256};
-use rmi::block::{DeviceId, MemoryDevice, conformance};
+use rmi::block::{BlockDevice, DeviceId, MemoryDevice, conformance};
 use rmi::spdk::accel::XtsKey;
-use rmi_gateway::{DATA_START, Encrypted, Header, Secret};
+use rmi_gateway::{DATA_START, Encrypted, Header, HostSecret, RawImage, SECTOR, Secret};
 use rmi_testkit::process::{Place, assert_mentions};
 use xts_mode::Xts128;
 
@@ -18,6 +20,29 @@ const PI: &str = "31415926535897932384626433832795028841971693993751058209749445
 
 fn image() -> Arc<MemoryDevice> {
     Arc::new(MemoryDevice::new(DATA_START + (4 << 20), 512).unwrap())
+}
+
+/// Memory as an image that has one user.
+struct Raw<'a>(&'a Arc<MemoryDevice>);
+
+impl RawImage for Raw<'_> {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.0.info().size)
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        into.copy_from_slice(&read(self.0, offset, into.len()));
+        Ok(())
+    }
+
+    fn allocated(&self, within: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        Ok(vec![within])
+    }
+
+    fn write_first_if_blank(&self, sector: &[u8; SECTOR]) -> io::Result<bool> {
+        let is_blank = read(self.0, 0, SECTOR) == [0; SECTOR];
+        Ok(is_blank.then(|| write(self.0, 0, sector)).is_some())
+    }
 }
 
 fn secret(place: &Place, file: &str) -> anyhow::Result<Secret> {
@@ -114,7 +139,13 @@ fn the_layer_keeps_the_contract_of_a_device_and_starts_as_zeroes() {
     spdk().block_on(|| {
         for block_size in [512, 4096] {
             let image = image();
-            let header = Header::write(&image, &secret, block_size).unwrap();
+            let header = Header::write(&Raw(&image), &secret, block_size).unwrap();
+            let stored = read(&image, 0, 4096);
+            assert_eq!(stored[8..12], [1, 0, 0, 0], "it is still format 1");
+            assert_eq!(
+                stored[4092..],
+                crc32c::crc32c(&stored[..4092]).to_le_bytes()
+            );
             let volume =
                 Encrypted::new(Arc::clone(&image), &header, secret.key(header.id).unwrap());
             write(&volume, 4096, &[1; 4096]);
@@ -184,10 +215,10 @@ fn an_image_of_format_1_opens_and_a_wrong_damaged_or_newer_one_is_refused() {
                 "format 2",
             ),
             (Header::read(&image(), &secret), "no gateway's header"),
-            (Header::write(&good, &wrong, 4096), "a volume already"),
-            (Header::write(&used, &secret, 4096), "other data"),
-            (Header::write(&headless, &secret, 4096), "other data"),
-            (Header::write(&image(), &secret, 1024), "512 or 4096"),
+            (Header::write(&Raw(&good), &wrong, 4096), "a volume already"),
+            (Header::write(&Raw(&used), &secret, 4096), "other data"),
+            (Header::write(&Raw(&headless), &secret, 4096), "other data"),
+            (Header::write(&Raw(&image()), &secret, 1024), "512 or 4096"),
         ] {
             assert_mentions(&result.unwrap_err().to_string(), &[cause]);
         }
@@ -227,4 +258,32 @@ fn a_key_file_is_private_hexadecimal_text_that_no_error_quotes() {
         .err()
         .unwrap();
     assert!(!format!("{mistaken:#}").contains(front));
+}
+
+#[test]
+fn a_hosts_secret_is_private_and_whole_and_no_error_quotes_it() {
+    let (place, [plain, hashed]) = (place(60), SECRETS);
+    let (front, back) = plain.split_at(20);
+    place.run(&format!(
+        "umask 077; printf %s {plain} >bare; printf '\\357\\273\\277{hashed}\\r\\n\\r\\n' >windows
+         echo {front}AAAA{} >changed; echo {front}: >short; echo {front} >cut; cat bare bare >two
+         cp bare shared; chmod 604 shared",
+        &back[4..]
+    ));
+    let read = |file| spdk().block_on(|| HostSecret::read(&place.path(file)));
+    assert!(read("bare").is_ok() && read("windows").is_ok());
+    for (file, cause) in [
+        ("changed", "damaged"),
+        ("short", "damaged"),
+        ("cut", "gen-dhchap-key"),
+        ("two", "one secret"),
+        ("key", "gen-dhchap-key"),
+        ("shared", "chmod 600"),
+    ] {
+        let message = format!("{:#}", read(file).err().unwrap());
+        assert!(
+            message.contains(cause) && !message.contains(&front[10..]),
+            "{message}"
+        );
+    }
 }

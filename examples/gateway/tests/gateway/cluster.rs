@@ -1,108 +1,18 @@
-//! Gateway processes on a Ceph cluster. This process is their host, through SPDK's NVMe bdev.
+//! Volumes on a Ceph cluster, served on loopback.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::{fs, thread};
 
 use rmi::spdk::{Bdev, rpc};
 use rmi_testkit::eventually;
-use rmi_testkit::process::{Place, Served, assert_mentions, free_port};
+use rmi_testkit::process::{Place, assert_mentions, free_port};
 use serde_json::{Value, json};
 
+use crate::formatting;
+use crate::processes::*;
 use crate::rig::*;
 
-const HOST: &str = "nqn.2016-06.io.spdk:host";
-const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts");
-const RPC: &str = "spdk-rpc -s \"$SOCKETS/0\"";
 const PLAIN: &[u8; 16] = b"in plain sight! ";
-
-/// Has the images `rbd/a`, `rbd/c` and, on the second OSD, `other/b`.
-struct Cluster(Served, u16);
-
-impl Cluster {
-    fn start(place: &Place) -> Self {
-        let port = free_port();
-        let cluster = Self(
-            place.serve_as("ceph.log", &format!("exec '{SCRIPTS}/ceph' ceph {port}")),
-            port,
-        );
-        place.run("for image in rbd/a other/b rbd/c; do rbd -c ceph/ceph.conf create --size 17M $image; done");
-        cluster
-    }
-}
-
-impl Drop for Cluster {
-    fn drop(&mut self) {
-        // This closes its input.
-        drop(self.0.child.wait());
-    }
-}
-
-struct Gateway<'a> {
-    place: &'a Place,
-    id: u16,
-    port: u16,
-    process: Served,
-}
-
-impl<'a> Gateway<'a> {
-    fn start(place: &'a Place, id: u16, port: u16, options: &str) -> Self {
-        let serve = format!(
-            "serve -r \"$SOCKETS/{id}\" --ceph-conf ceph/ceph.conf --listen 127.0.0.1:{port} --id {id}"
-        );
-        let script =
-            format!("exec \"$RMI\" {serve} -- -u --no-huge --nap --log-level debug {options}");
-        Self {
-            place,
-            id,
-            port,
-            process: place.serve_as(&format!("log{id}"), &script),
-        }
-    }
-
-    /// The output of `gateway`, or its error.
-    fn command(&self, arguments: &str) -> Result<String, String> {
-        let output = self
-            .place
-            .try_run(&format!("\"$RMI\" -r \"$SOCKETS/{}\" {arguments}", self.id));
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-        if output.status.success() {
-            Ok(stdout)
-        } else {
-            Err(stderr)
-        }
-    }
-
-    fn add(&self, image: &str, options: &str) -> Result<String, String> {
-        let name = image.split_once('/').unwrap().1;
-        self.command(&format!(
-            "add {name} --image {image} --host {HOST} {options}"
-        ))
-    }
-
-    fn connect(&self, volume: &str, host: &str) -> Result<Connection, rmi::spdk::Error> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let name = format!("host{}-", COUNT.fetch_add(1, SeqCst));
-        let params = json!({
-            "name": name, "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": self.port.to_string(),
-            "subnqn": format!("nqn.2016-06.io.spdk:{volume}"), "hostnqn": host,
-        });
-        spdk();
-        let [bdev]: [String; 1] = rpc::call("bdev_nvme_attach_controller", &params)?;
-        Ok(Connection(Bdev::open(&bdev).unwrap(), name))
-    }
-}
-
-struct Connection(Bdev, String);
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        drop(rpc::call::<Value>(
-            "bdev_nvme_detach_controller",
-            &json!({ "name": self.1 }),
-        ));
-    }
-}
 
 /// Runs `f` while `disk` is written and read, and waits for some more of that afterwards.
 fn while_serving(disk: &Bdev, f: impl FnOnce()) {
@@ -126,10 +36,18 @@ fn while_serving(disk: &Bdev, f: impl FnOnce()) {
 
 #[test]
 #[ignore = "needs Ceph; scripts/test runs it"]
-fn needs_ceph_for_volumes_that_come_go_and_outlive_their_gateway() {
-    let (place, port, text) = (place(300), free_port(), PLAIN.repeat(1 << 16));
+fn needs_ceph_for_volumes_and_their_images() {
+    let place = place(400);
     let _cluster = Cluster::start(&place);
-    let mut gateway = Gateway::start(&place, 0, port, "");
+    volumes_come_go_and_outlive_their_gateway(&place);
+    formatting::a_paused_format_blocks_no_other_and_cannot_overwrite_it(&place);
+    formatting::data_anywhere_in_an_image_or_its_parent_stops_a_format(&place);
+    a_paused_osd_stalls_only_its_own_requests(&place);
+}
+
+fn volumes_come_go_and_outlive_their_gateway(place: &Place) {
+    let (address, text) = (loopback(free_port()), PLAIN.repeat(1 << 16));
+    let mut gateway = Gateway::start(place, 0, address, "", "");
     let mut shown = gateway.add("rbd/a", "--key-file key --format").unwrap();
     assert!(
         gateway
@@ -193,19 +111,28 @@ fn needs_ceph_for_volumes_that_come_go_and_outlive_their_gateway() {
     let blocks = std::collections::HashSet::<&[u8]>::from_iter(raw[4 << 20..5 << 20].chunks(16));
     assert_eq!(blocks.len(), 1 << 16, "equal plaintexts must not show");
 
-    let mut gateway = Gateway::start(&place, 0, port, "-c saved.json");
+    let mut gateway = Gateway::start(place, 0, address, "", "-c saved.json");
     assert_eq!(gateway.command("list").unwrap(), listed);
     assert_one_unpinned_connection(&gateway);
-    let mut second = Gateway::start(&place, 1, free_port(), "");
+    let mut second = Gateway::start(place, 1, loopback(free_port()), "", "");
     second.add("rbd/a", "--key-file key").unwrap();
     for (turn, gateway) in [&gateway, &second, &gateway].into_iter().enumerate() {
         let a = gateway.connect("a", HOST).unwrap();
         assert!(read(&a.0, 3 << 20, 1 << 20) == text && read(&a.0, 0, 4096) == [turn as u8; 4096]);
+        assert_no_compare_and_write(&a.0);
         write(&a.0, 0, &[turn as u8 + 1; 4096]);
     }
+    formatting::of_two_gateways_one_formats(place, [&gateway, &second]);
+    formatting::an_image_that_cannot_be_shared_is_refused_with_the_cure(place, &second);
     [&mut gateway, &mut second]
         .into_iter()
         .for_each(|it| it.process.stop());
+}
+
+/// It would not be atomic against the other gateway. The guest checks reservations too.
+fn assert_no_compare_and_write(disk: &Bdev) {
+    let [shown]: [Value; 1] = rpc::call("bdev_get_bdevs", &json!({ "name": disk.name() })).unwrap();
+    assert_eq!(shown["supported_io_types"]["compare_and_write"], false);
 }
 
 fn assert_one_unpinned_connection(gateway: &Gateway<'_>) {
@@ -217,9 +144,6 @@ fn assert_one_unpinned_connection(gateway: &Gateway<'_>) {
             .to_owned()
     };
     let allowed = cpus_of(&fs::read_to_string("/proc/self/status").unwrap());
-    let tasks = fs::read_dir(format!("/proc/{}/task", gateway.process.child.id())).unwrap();
-    let statuses =
-        tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
     let is_cephs = |status: &String| {
         [
             "msgr-worker",
@@ -230,39 +154,48 @@ fn assert_one_unpinned_connection(gateway: &Gateway<'_>) {
         .iter()
         .any(|it| status.contains(it))
     };
-    let cephs = Vec::from_iter(statuses.filter(is_cephs));
+    let cephs = Vec::from_iter(threads_of(gateway).filter(is_cephs));
     cephs
         .iter()
         .for_each(|status| assert_eq!(cpus_of(status), allowed, "{status}"));
-    assert_eq!(
-        cephs
-            .iter()
-            .filter(|status| status.contains("msgr-worker-0"))
-            .count(),
-        1
-    );
+    assert_eq!(connections_of(gateway), 1);
 }
 
-#[test]
-#[ignore = "needs Ceph; scripts/test runs it"]
-fn needs_ceph_for_a_paused_osd_that_stalls_only_its_own_requests() {
-    let place = place(300);
-    let _cluster = Cluster::start(&place);
-    let mut gateway = Gateway::start(&place, 0, free_port(), &format!("--cores {}", cpus()[0]));
+/// The status of each.
+fn threads_of(gateway: &Gateway<'_>) -> impl Iterator<Item = String> {
+    let tasks = fs::read_dir(format!("/proc/{}/task", gateway.process.child.id())).unwrap();
+    tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok())
+}
+
+fn connections_of(gateway: &Gateway<'_>) -> usize {
+    threads_of(gateway)
+        .filter(|status| status.contains("msgr-worker-0"))
+        .count()
+}
+
+fn a_paused_osd_stalls_only_its_own_requests(place: &Place) {
+    let cores = format!("--cores {}", cpus()[0]);
+    let mut gateway = Gateway::start(place, 0, loopback(free_port()), "", &cores);
     let [a, b] = [("rbd/a", "a"), ("other/b", "b")].map(|(image, name)| {
-        gateway.add(image, "--key-file key --format").unwrap();
+        gateway.add(image, "--key-file key").unwrap();
         gateway.connect(name, HOST).unwrap()
     });
     write(&b.0, 0, &PLAIN.repeat(1024));
-    place.run("kill -STOP $(cat ceph/osd1.pid)");
+    place.run(&format!(
+        "{RBD} create --size 17M other/late; kill -STOP $(cat ceph/osd1.pid)"
+    ));
     spdk().handle().scope(|s| {
         let stalled = Vec::from_iter((0..100).map(|_| s.spawn(|| read(&b.0, 0, 16 << 10))));
         while_serving(&a.0, || {
             assert_mentions(&gateway.command("list").unwrap(), &["other/b"])
         });
+        // Nor does the adding of a volume there hold the reactor up.
+        let adding = s.spawn_blocking(|| gateway.add("other/late", "--key-file key --format"));
+        while_serving(&a.0, || eventually(|| connections_of(&gateway) == 2));
         let finished = stalled.iter().filter(|it| it.is_finished()).count();
         place.run("kill -CONT $(cat ceph/osd1.pid)");
         assert_eq!(finished, 0);
+        adding.join().unwrap().unwrap();
         stalled
             .into_iter()
             .for_each(|it| assert!(it.join().unwrap() == PLAIN.repeat(1024)));
@@ -285,6 +218,7 @@ fn needs_ceph_needs_guest_for_the_kernels_multipath_to_survive_a_gateway() {
         &output,
         &[
             "2 paths",
+            "no reservations and no compare-and-write",
             "killed the gateway in use",
             "err= 0",
             "the other gateway took over",

@@ -23,6 +23,8 @@ for id in 0 1; do
 done
 until [ -b /dev/nvme0n1 ] && [ -e /sys/block/nvme0c1n1 ]; do sleep 0.1; done
 echo "$(ls -d /sys/block/nvme0c*n1 | wc -l) paths"
+field() { nvme id-ctrl /dev/nvme0 | awk -v name="$1" '$1 == name { print $3 }'; }
+[ $(($(field oncs) & 32 | $(field fuses))) != 0 ] || echo "no reservations and no compare-and-write"
 writes() { awk '{ print $5 }' "/sys/block/nvme0c$1n1/stat"; }
 
 fio --name=verify --filename=/dev/nvme0n1 --size=8M --rw=randwrite --bs=16k --direct=1 --ioengine=libaio \

@@ -8,6 +8,11 @@ use rmi::spdk::Spdk;
 use rmi_testkit::process::Place;
 
 pub const KEY: &str = "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
+/// From `nvme gen-dhchap-key`: a plain one, and one with `--hmac 2`.
+pub const SECRETS: [&str; 2] = [
+    "DHHC-1:00:OOg7vn0pX5BEF0aoxEmhv+36/8ewR7gIQSuAAFZ+bOq8lWL7:",
+    "DHHC-1:02:YcppMQSv7vvZO64uhShzwKYOpm3jrE8c7zwgl2Phn7T3o0LeYsZjGVtK5JpDu9qp2rzEiA==:",
+];
 
 /// A folder with the files `key` and `other-key`.
 pub fn place(seconds: u64) -> Place {
