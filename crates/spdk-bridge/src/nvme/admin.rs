@@ -17,6 +17,7 @@ use rmi_block::block::DeviceId;
 use super::claim::Claim;
 use super::health::{Failure, Health};
 use super::identity::{Identity, identify};
+use super::limits::longest_deallocation;
 use super::pcie::{Pcie, Stopped};
 use super::queues::Queues;
 use super::tracked::Tracked;
@@ -47,6 +48,8 @@ pub(super) struct Attached {
     /// In the order of the identity's.
     pub(super) namespaces: Arc<[Tracked]>,
     pub(super) queues: Arc<Queues>,
+    /// In blocks.
+    pub(super) longest_deallocation: Option<u64>,
 }
 
 struct Watch {
@@ -194,12 +197,14 @@ impl Admin {
                 Some(on_event),
                 std::ptr::null_mut(),
             );
+            let longest_deallocation = longest_deallocation(controller, &health);
             let identity = identify(controller);
             let track = |it| Tracked::new(controller, it);
             let attached = Attached {
                 namespaces: identity.namespaces.iter().map(track).collect(),
                 queues: Queues::new(controller, pairs, reactors, health),
                 identity,
+                longest_deallocation,
             };
             Some(Self {
                 controller,

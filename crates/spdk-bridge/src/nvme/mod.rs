@@ -11,6 +11,7 @@ mod claim;
 mod command;
 mod health;
 mod identity;
+mod limits;
 mod namespace;
 mod pcie;
 mod queues;

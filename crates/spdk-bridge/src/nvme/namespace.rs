@@ -21,6 +21,9 @@ use crate::sys;
 /// A command counts its blocks in 16 bits.
 const MOST_BLOCKS: u64 = 1 << 16;
 
+/// For one command, so that it ends well within the timeout.
+const MOST_DEALLOCATED_BLOCKS: u64 = 1 << 21;
+
 /// Of the address of a command's data.
 const ALIGNMENT: usize = 4;
 
@@ -203,7 +206,9 @@ impl BlockDevice for Namespace {
         } else {
             0
         };
-        self.in_pieces((offset, len), 1 << 21, |blocks| {
+        let stated = self.attachment.attached.longest_deallocation;
+        let most = stated.unwrap_or(u64::MAX).min(MOST_DEALLOCATED_BLOCKS);
+        self.in_pieces((offset, len), most, |blocks| {
             let range = range_of(blocks);
             // Its own `Needs`, since this copy is not one of the caller's data.
             Needs::new(ALIGNMENT).lend(range[..].into(), range.len(), |it| {
