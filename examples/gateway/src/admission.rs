@@ -11,10 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use rmi::nbd::{LocalUsers, User};
 use rmi::spdk::{self, SpdkBuilder};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::export::{Address, Host, Subsystem};
+use crate::export::{Address, Host, Subsystem, call};
 
+const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
 const OPT_OUT: &str = "on a closed network, `gateway serve --allow-unauthenticated` does without";
 
 /// The exceptions that the operator makes.
@@ -68,7 +69,9 @@ impl Admission {
                 check_call(params, change, &users).map_err(|error| format!("{error:#}").into())
             });
         }
-        Ok(builder)
+        Ok(builder.rpc_guard("nvmf_subsystem_add_listener", |params| {
+            Ok(limit_discovery(params)?)
+        }))
     }
 
     /// Refuses a volume that could not be exported, before its image is touched.
@@ -89,7 +92,7 @@ fn check_call(params: &Value, change: Change, users: &Arc<LocalUsers>) -> Result
     let Some(mut subsystem) = Subsystem::find(nqn, params["tgt_name"].as_str())? else {
         return Ok(());
     };
-    if subsystem.subtype == "Discovery" {
+    if nqn == DISCOVERY {
         return Ok(());
     }
     change(&mut subsystem, params).context("invalid parameters")?;
@@ -110,6 +113,21 @@ fn check_call(params: &Value, change: Change, users: &Arc<LocalUsers>) -> Result
     if addresses.iter().any(Address::is_tcp) {
         let users = Arc::clone(users);
         spdk::filter_nvme_tcp(move |local, peer| admits(&users, local, peer))?;
+    }
+    Ok(())
+}
+
+/// SPDK's discovery service answers on every listener, and lists a host's volumes to anyone who
+/// knows its NQN. This keeps it closed until the operator gives it a listener of its own.
+fn limit_discovery(listener: &Value) -> Result<()> {
+    let target = listener["tgt_name"].as_str();
+    if Subsystem::find(DISCOVERY, target)?.is_some_and(|it| it.listen_addresses.is_empty()) {
+        let is_wanted = listener["nqn"] == DISCOVERY;
+        let mut params = json!({ "nqn": DISCOVERY, "allow_any_host": is_wanted });
+        if let Some(target) = target {
+            params["tgt_name"] = json!(target);
+        }
+        call("nvmf_subsystem_allow_any_host", params)?;
     }
     Ok(())
 }

@@ -43,7 +43,6 @@ fn exact_address(text: &str) -> Result<SocketAddr> {
 #[derive(Deserialize)]
 pub struct Subsystem {
     nqn: String,
-    pub subtype: String,
     pub listen_addresses: Vec<Address>,
     pub allow_any_host: bool,
     pub hosts: Vec<Host>,
@@ -97,7 +96,7 @@ pub fn set_defaults(builder: SpdkBuilder) -> SpdkBuilder {
 }
 
 /// SPDK authenticates each queue on its reactor, with the largest Diffie-Hellman group that the host
-/// knows. The larger ones would stall every volume there for up to a second at a time.
+/// knows. The larger ones would stall every volume there for over 100 ms at a time.
 fn drop_slow_groups(params: &mut Value) -> MethodResult<()> {
     // This is how SPDK saves its default. A shorter list is the operator's choice.
     let all = [

@@ -56,6 +56,7 @@ fn needs_ceph_needs_network_to_keep_strangers_out() {
 
     let mut gateway = Gateway::start(&place, 0, address, "", "-c saved.json");
     each_host_needs_its_own_secret(&gateway);
+    discovery_is_closed_until_it_is_asked_for(&place);
     shown += &gateway.command("list").unwrap();
     gateway.process.stop();
     shown += &gateway.process.log();
@@ -174,6 +175,17 @@ fn each_host_needs_its_own_secret(gateway: &Gateway<'_>) {
         let connection = gateway.connect_with("a", host, Some(secret)).unwrap();
         assert_eq!(read(&connection.0, 0, 4096), [7; 4096]);
     }
+}
+
+fn discovery_is_closed_until_it_is_asked_for(place: &Place) {
+    let address = "trtype:TCP adrfam:IPv4 traddr:192.0.2.1 trsvcid:4420";
+    let discover = || spdk().block_on(|| rmi::spdk::nvme::probe(Some(address)));
+    assert!(discover().is_err());
+    place.run(&format!(
+        "{RPC} nvmf_subsystem_add_listener discovery -t tcp -a 192.0.2.1 -s 4420"
+    ));
+    // It asks under a random NQN, which has no volumes.
+    assert!(discover().unwrap().is_empty());
 }
 
 fn spdks_methods_let_no_stranger_in(place: &Place) -> String {
