@@ -42,10 +42,10 @@ fn it_conforms_without_io_uring_and_fallocate() {
 }
 
 /// A loop device, which is detached on drop.
-struct Attached(String);
+pub struct Attached(pub String);
 
 impl Attached {
-    fn to(path: impl AsRef<Path>, options: &[&str]) -> Self {
+    pub fn to(path: impl AsRef<Path>, options: &[&str]) -> Self {
         let mut losetup = Command::new("losetup");
         losetup.args(["-f", "--show"]).args(options);
         let node = losetup.arg(path.as_ref()).output().unwrap().stdout;

@@ -7,7 +7,7 @@ use rmi::block::{BlockDevice, ErrorKind, FileDevice, Result, WriteOptions, ZeroO
 use rmi::io::IoBuf;
 use rmi_testkit::kernel::confined;
 
-use crate::file_device::with_path;
+use crate::file_device::{Attached, with_path};
 use crate::support::*;
 
 const SIZE: u64 = 1 << 20;
@@ -166,6 +166,37 @@ fn after_a_deletion_changes_fail_and_the_data_can_be_read() {
                 assert_offline(call(&device), "deleted");
             }
             device.read(BLOCK, (&mut [0; 4096]).into()).unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root and a loop device; scripts/test runs it"]
+fn needs_loop_device_to_notice_the_loss_of_the_file_behind_it() {
+    with_path(|path| {
+        let attach = |direct| {
+            fs::write(path, vec![7; 2 * SIZE as usize]).unwrap();
+            let attached = Attached::to(path, &["--offset", "1M"]);
+            let device = FileDevice::options().direct(direct).open(&attached.0);
+            let device = device.unwrap();
+            write(&device, MIDDLE, true).and(read(&device)).unwrap();
+            (device, attached)
+        };
+        for direct in [false, true] {
+            for first in [CHANGES[2], CHANGES[6], read] {
+                let (device, attached) = attach(direct);
+                resize(path, SIZE + BLOCK);
+                assert_offline(first(&device), "truncated");
+                drop(device);
+                assert_mentions(FileDevice::open(&attached.0).unwrap_err(), &["truncated"]);
+                fs::remove_file(path).unwrap();
+            }
+            let (device, _attached) = attach(direct);
+            fs::remove_file(path).unwrap();
+            for call in CHANGES {
+                assert_offline(call(&device), "deleted");
+            }
+            read(&device).unwrap();
         }
     });
 }

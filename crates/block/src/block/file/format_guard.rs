@@ -139,7 +139,7 @@ fn read(device: &FileDevice, sector: &Range<u64>) -> Result<Vec<u8>> {
     // It is part of a write, and those go on after a cancellation.
     let read = || device.file.read_exact_at(&mut blocks, start);
     let outcome = CancelToken::new().run(read);
-    device.check(|watch| watch.after_read(device.file.as_fd(), outcome.is_err()))?;
+    device.check(|watch| watch.after_read(outcome.is_err()))?;
     outcome?;
     Ok(blocks[(sector.start - start) as usize..(sector.end - start) as usize].to_vec())
 }

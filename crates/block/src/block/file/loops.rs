@@ -42,6 +42,25 @@ struct Loop {
     bytes: Range<u64>,
 }
 
+impl Loop {
+    /// `None` if its name has gone, or may not be read.
+    fn open_backing(&self) -> Option<File> {
+        let is_same = |found: Metadata| Storage::from(&found) == self.backing;
+        // The first look keeps us from opening a pipe, and the second from a race.
+        let is_there = fs::metadata(&self.backing_path).is_ok_and(is_same);
+        let file = is_there.then(|| File::open(&self.backing_path))?.ok()?;
+        file.metadata().is_ok_and(is_same).then_some(file)
+    }
+}
+
+/// For a loop device or a partition of one, the file that it shows, and the size that file needs.
+pub(super) fn file_behind(device: &File) -> io::Result<Option<(File, u64)>> {
+    let folder = folder_of(Storage::from(&device.metadata()?));
+    let own = folder.and_then(|folder| folder.ancestors().take(2).find_map(describe));
+    let own = own.filter(|own| matches!(own.backing, Storage::File { .. }));
+    Ok(own.and_then(|own| Some((own.open_backing()?, own.bytes.end))))
+}
+
 /// Refuses to write to what a loop device also shows, since the kernel may have that mounted.
 pub(super) fn check_unattached(file: &File) -> io::Result<()> {
     let ours = Storage::from(&file.metadata()?);
@@ -81,9 +100,7 @@ pub(super) fn check_unattached(file: &File) -> io::Result<()> {
 
 /// The file behind a loop device may have been attached while a server had it.
 fn check_unclaimed(own: &Loop) -> io::Result<()> {
-    let is_same = |found: Metadata| Storage::from(&found) == own.backing;
-    if fs::metadata(&own.backing_path).is_ok_and(is_same)
-        && let Ok(backing) = File::open(&own.backing_path)
+    if let Some(backing) = own.open_backing()
         && let Err(error) = lock::claim(&backing, false)
         && error.kind() == io::ErrorKind::ResourceBusy
     {

@@ -10,7 +10,6 @@ mod probe;
 mod raw_mark;
 mod watch;
 
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -51,7 +50,7 @@ pub struct FileDevice {
     alignment: usize,
     /// `None` if the user has said that the file is raw.
     format_guard: Option<FormatGuard>,
-    /// `None` for a raw device, whose size no write can bring back.
+    /// `None` for a raw device that shows no file.
     watch: Option<Watch>,
     bounces: AtomicU64,
     syncs_begun: AtomicU64,
@@ -129,11 +128,11 @@ impl FileDevice {
         if len == 0 {
             return self.check(Watch::verdict_on_changes);
         }
-        let (file, range) = (self.file.as_fd(), offset..offset + len);
+        let range = offset..offset + len;
         let watched = || {
-            self.check(|watch| watch.before_change(file, offset + len))?;
+            self.check(|watch| watch.before_change(self.info.size - (offset + len)))?;
             let outcome = apply();
-            self.check(|watch| watch.after_change(file)).and(outcome)
+            self.check(Watch::after_change).and(outcome)
         };
         match &self.format_guard {
             Some(guard) if guard.covers(&range) => guard.change(self, range, data, watched),
@@ -190,7 +189,7 @@ impl BlockDevice for FileDevice {
                 outcome.map(|()| into.copy_from_slice(&aligned))
             }
         };
-        self.check(|watch| watch.after_read(self.file.as_fd(), outcome.is_err()))?;
+        self.check(|watch| watch.after_read(outcome.is_err()))?;
         Ok(outcome?)
     }
 
@@ -213,7 +212,7 @@ impl BlockDevice for FileDevice {
         }
         // A sync that has already begun may have missed the caller's writes.
         let outcome = self.sync(File::sync_data, self.syncs_begun.load(SeqCst));
-        self.check(|watch| watch.after_sync(self.file.as_fd()))?;
+        self.check(Watch::after_sync)?;
         outcome
     }
 

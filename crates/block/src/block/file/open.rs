@@ -174,7 +174,12 @@ impl FileOptions {
         }
         let info = Info::new(self.id.unwrap_or(id), size, block_size);
         info.validate()?;
-        let watch = (!is_raw).then(|| Watch::new(&file, size)).transpose()?;
+        let watched = match is_raw {
+            true => loops::file_behind(&file)?,
+            false => Some((file.try_clone()?, size)),
+        };
+        let watch = watched.map(|(file, size)| Watch::new(file, size));
+        let watch = watch.transpose()?;
         if self.direct {
             let flags = rustix::fs::fcntl_getfl(&file)? | OFlags::DIRECT;
             let refused = |_| invalid("its file system does not support direct I/O");

@@ -1,4 +1,4 @@
-//! Noticing that another program has truncated or deleted the file.
+//! Noticing that another program has truncated or deleted the file, or the one behind a loop device.
 //!
 //! | When | Looks at | So that |
 //! | --- | --- | --- |
@@ -47,6 +47,8 @@ std::thread_local! {
 /// What it has noticed it never forgets.
 pub(super) struct Watch {
     serial: usize,
+    file: File,
+    /// The file must keep this many bytes.
     size: u64,
     /// A memfd or an `O_TMPFILE` never had one.
     had_name: bool,
@@ -78,24 +80,30 @@ fn has_stand_in_name(file: BorrowedFd<'_>) -> bool {
 
 impl Watch {
     /// For a regular file. Blocks.
-    pub(super) fn new(file: &File, size: u64) -> io::Result<Self> {
+    pub(super) fn new(file: File, size: u64) -> io::Result<Self> {
         static SERIALS: AtomicUsize = AtomicUsize::new(1);
+        let (found, links) = size_and_links(file.as_fd())?;
+        if found < size {
+            return Err(io::Error::other(TRUNCATED));
+        }
         Ok(Self {
             serial: SERIALS.fetch_add(1, Relaxed),
             size,
-            canary: Canary::new(file, size),
-            had_name: size_and_links(file.as_fd())?.1 > 0 && !has_stand_in_name(file.as_fd()),
+            canary: Canary::new(&file, size),
+            had_name: links > 0 && !has_stand_in_name(file.as_fd()),
+            file,
             truncated: OnceLock::new(),
             deleted: OnceLock::new(),
         })
     }
 
-    /// The change ends at `end`. It must reach the kernel next: that ends the batch, so no later
-    /// change relies on an old look.
+    /// The disk has `bytes_after` beyond the change. The change must reach the kernel next: that
+    /// ends the batch, so no later change relies on an old look.
     #[inline]
-    pub(super) fn before_change(&self, file: BorrowedFd<'_>, end: u64) -> Result<()> {
+    pub(super) fn before_change(&self, bytes_after: u64) -> Result<()> {
+        let end = self.size.saturating_sub(bytes_after);
         if self.canary.as_ref().is_none_or(|it| end > it.offset) {
-            self.look_at_inode(file)?;
+            self.look_at_inode()?;
         }
         if self.is_first_in_batch(Moment::BeforeChange) {
             self.look_at_canary();
@@ -104,29 +112,29 @@ impl Watch {
     }
 
     #[inline]
-    pub(super) fn after_change(&self, file: BorrowedFd<'_>) -> Result<()> {
+    pub(super) fn after_change(&self) -> Result<()> {
         if self.is_first_in_batch(Moment::AfterChange) {
-            self.look_at_inode(file)?;
+            self.look_at_inode()?;
         }
         self.verdict_on_changes()
     }
 
     /// A read that has failed may not have reached the kernel, or may have met the file's new end.
     #[inline]
-    pub(super) fn after_read(&self, file: BorrowedFd<'_>, has_failed: bool) -> Result<()> {
+    pub(super) fn after_read(&self, has_failed: bool) -> Result<()> {
         if has_failed || self.is_first_in_batch(Moment::AfterRead) {
             self.look_at_canary();
             if has_failed || self.canary.is_none() {
-                self.look_at_inode(file)?;
+                self.look_at_inode()?;
             }
         }
         verdict(&self.truncated, TRUNCATED)
     }
 
-    pub(super) fn after_sync(&self, file: BorrowedFd<'_>) -> Result<()> {
+    pub(super) fn after_sync(&self) -> Result<()> {
         self.look_at_canary();
-        self.look_at_inode(file)?;
-        if self.had_name && has_stand_in_name(file) {
+        self.look_at_inode()?;
+        if self.had_name && has_stand_in_name(self.file.as_fd()) {
             let _ = self.deleted.set(());
         }
         self.verdict_on_changes()
@@ -150,9 +158,9 @@ impl Watch {
         }
     }
 
-    fn look_at_inode(&self, file: BorrowedFd<'_>) -> Result<()> {
+    fn look_at_inode(&self) -> Result<()> {
         // A look that fails holds for nobody.
-        let (size, links) = size_and_links(file).inspect_err(|_| {
+        let (size, links) = size_and_links(self.file.as_fd()).inspect_err(|_| {
             self.note_look(Moment::AfterChange, (0, 0));
             self.note_look(Moment::AfterRead, (0, 0));
         })?;
