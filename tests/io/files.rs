@@ -48,6 +48,7 @@ on_both_engines!(
     direct_io_works_and_explains_its_alignment,
     holes_and_zeroes_keep_the_size,
     errors_are_stds,
+    a_batch_ends_when_a_call_starts_and_not_only_when_it_ends,
     calls_on_paths_and_locks_are_stds,
     an_eventfd_is_a_file_without_positions,
     a_waiting_read_of_an_eventfd_lets_a_write_pass,
@@ -348,4 +349,13 @@ fn needs_io_uring_and_then_makes_no_other_file_call() {
             with_path(holes_and_zeroes_keep_the_size);
         });
     });
+}
+
+fn a_batch_ends_when_a_call_starts_and_not_only_when_it_ends(_: &Path) {
+    let (mut reader, mut writer) = pipe();
+    let before = rmi_io::raw::file_batch();
+    let reading = rmi::spawn_local(move || reader.read(&mut [0]).unwrap());
+    yield_until(|| rmi_io::raw::file_batch() != before);
+    writer.write_all(b"x").unwrap();
+    assert_eq!(reading.join().unwrap(), 1);
 }

@@ -78,6 +78,8 @@ impl Operation<'_, '_> {
             } else if let Some(ring) = Ring::if_allowed() {
                 ring.call(fd, &mut self, &wait)
             } else {
+                // The helper may take long, and other threads run meanwhile.
+                batch::begin_next();
                 alone_in_batch(helpers::call_from_reactor(fd, &mut self, deadline))
             };
             match outcome {
