@@ -61,10 +61,17 @@ fn a_limit_on_file_size_fails_only_the_writes_past_it() {
 
 #[test]
 fn without_descriptors_new_clients_are_refused_and_the_others_are_served() {
+    // Over TCP it takes one more to learn who the client is.
+    ["$NBD", "--nbd 0"]
+        .into_iter()
+        .for_each(run_out_of_descriptors);
+}
+
+fn run_out_of_descriptors(address: &str) {
     let place = Place::new();
     let cores = two_cores();
     let mut server = place.serve(&format!(
-        "ulimit -n 40; $SERVE --file disk --size 1M --cores {cores} $NBD"
+        "ulimit -n 40; $SERVE --file disk --size 1M --cores {cores} {address}"
     ));
     let connect = || Some(Client::try_greet(&server.uri, 3)?.go(""));
     let mut clients = Vec::from_iter(std::iter::from_fn(connect));
@@ -77,6 +84,7 @@ fn without_descriptors_new_clients_are_refused_and_the_others_are_served() {
     eventually(|| connect().is_some_and(|mut client| client.read(0, 2) == Ok(b"ok".to_vec())));
     server.stop();
     assert_mentions(&server.log(), &["ulimit -n"]);
+    assert!(!server.log().contains("unauthenticated"));
 }
 
 #[test]

@@ -68,6 +68,11 @@ pub(super) fn uid_between(
                 _ => return Err(gone()),
             },
             Ok(_) => {}
+            // Opening the server to everyone is no remedy for this.
+            Err(error) if is_out_of_descriptors(&error) => {
+                let message = "no file descriptors are left; raise `ulimit -n`";
+                return Err(io::Error::other(message));
+            }
             Err(error) => cause = error.to_string(),
         }
     }
@@ -75,6 +80,10 @@ pub(super) fn uid_between(
         "could not learn who its user is: {cause}; to admit it, allow unauthenticated clients"
     );
     Err(io::Error::other(message))
+}
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 /// An IPv6 socket may have an IPv4 peer, and the two then write the same address differently.
@@ -143,6 +152,7 @@ fn search_proc(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Entry
     for table in ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"] {
         let file = match File::open(table) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && table.ends_with('6') => break,
+            Err(error) if is_out_of_descriptors(&error) => return Err(error),
             file => file.map_err(|it| io::Error::new(it.kind(), format!("{table}: {it}")))?,
         };
         for line in BufReader::new(file).lines() {
