@@ -1,12 +1,14 @@
 //! A listening socket of either family.
 
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, path};
 
 use rmi_io::net::{TcpListener, UnixListener};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
@@ -37,15 +39,32 @@ struct SocketName {
 }
 
 impl SocketName {
-    fn is_ours(&self) -> bool {
-        let found = fs::symlink_metadata(&self.path);
-        found.is_ok_and(|found| found.ino() == self.inode && found.file_type().is_socket())
+    fn is(&self, found: fs::Metadata) -> bool {
+        found.ino() == self.inode && found.file_type().is_socket()
+    }
+
+    /// Whoever owns the folder may swap the name for a link at any time, so the file that has been
+    /// checked is changed through its descriptor.
+    fn set_mode(&self, mode: u32) -> io::Result<()> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = match rustix::fs::open(&self.path, flags, Mode::empty()) {
+            Err(Errno::NOENT) => return Ok(()),
+            file => fs::File::from(file?),
+        };
+        if !self.is(file.metadata()?) {
+            return Ok(());
+        }
+        let path = match Path::new("/proc/self/fd").exists() {
+            true => &PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())),
+            false => &self.path,
+        };
+        fs::set_permissions(path, fs::Permissions::from_mode(mode))
     }
 }
 
 impl Drop for SocketName {
     fn drop(&mut self) {
-        if self.is_ours() {
+        if fs::symlink_metadata(&self.path).is_ok_and(|found| self.is(found)) {
             drop(fs::remove_file(&self.path));
         }
     }
@@ -117,10 +136,10 @@ impl Listener {
 
     /// Sets the permissions of the socket's file, if this listener made one. Blocks.
     pub(super) fn set_mode(&self, mode: u32) -> io::Result<()> {
-        let Some(name) = self.name.as_ref().filter(|name| name.is_ours()) else {
+        let Some(name) = &self.name else {
             return Ok(());
         };
-        fs::set_permissions(&name.path, fs::Permissions::from_mode(mode)).map_err(|error| {
+        name.set_mode(mode).map_err(|error| {
             let message = format!("could not set the mode of {}: {error}", self.address);
             io::Error::new(error.kind(), message)
         })
