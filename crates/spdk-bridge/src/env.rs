@@ -50,6 +50,11 @@ pub(crate) fn is_root() -> bool {
     unsafe { libc::geteuid() == 0 }
 }
 
+pub(crate) fn numa_node_of(lcore: u32) -> i32 {
+    // SAFETY: SPDK checks the number, and reads DPDK's table of lcores.
+    unsafe { sys::spdk_env_get_numa_id(lcore) }
+}
+
 /// Each reactor and SPDK thread has descriptors, and each host may connect once for each of its
 /// cores. The usual soft limit of 1,024 is too few for that.
 pub(crate) fn allow_more_descriptors() {

@@ -12,6 +12,9 @@ use serde::Serialize;
 use crate::guest::Thread;
 use crate::sys;
 
+pub(crate) const IS_26_05_OR_LATER: bool =
+    sys::SPDK_VERSION_MAJOR * 100 + sys::SPDK_VERSION_MINOR >= 2605;
+
 type Poller = *mut sys::spdk_poller;
 type Channel = *mut sys::spdk_io_channel;
 /// The runs and the busy runs, and room for what a later release may add.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::commands::malloc;
 use crate::served::*;
-use crate::{cpus, free_port, nvme_tcp_config};
+use crate::{NQN, cpus, free_port, nvme_tcp_config};
 
 const RPC: &str = "spdk-rpc -s rpc";
 
@@ -213,4 +213,37 @@ fn needs_tools_to_end_a_target_that_waits_or_whose_start_fails() {
     );
     assert_eq!(target.child.wait().unwrap().code(), Some(1));
     assert_mentions(&target.log(), &["error: ", "bad.json: entry 1"]);
+}
+
+#[test]
+#[ignore = "needs SPDK's tools; scripts/test runs it"]
+fn needs_tools_to_load_what_spdk_tgt_saves_and_to_refuse_a_misspelt_key_from_rpc_py() {
+    let place = Place::with_limit(Duration::from_secs(120));
+    let arguments = arguments(&place);
+    let mut theirs = place.serve(&format!(
+        "echo; exec spdk_tgt --disable-cpumask-locks {arguments} >out"
+    ));
+    eventually(|| place.path("rpc").exists());
+    // Only releases from 26.05 on have batches.
+    place.run(&format!(
+        "{RPC} framework_wait_init
+         {RPC} save_config --with-batches >target.json || {RPC} save_config >target.json"
+    ));
+    let subsystems = ask(&place, "nvmf_get_subsystems");
+    theirs.stop();
+
+    let mut ours = place.serve(&format!("exec \"$RMI\" target --nap {arguments}"));
+    assert_mentions(&subsystems.to_string(), &["trsvcid", "\"disk\""]);
+    assert_eq!(ask(&place, "nvmf_get_subsystems"), subsystems);
+    let address = json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": free_port().to_string() });
+    let params = json!({ "nqn": NQN, "listen_address": address, "secure_chanel": true });
+    let call = json!({ "method": "nvmf_subsystem_add_listener", "params": params });
+    let section = json!({ "subsystem": "nvmf", "config": [call] });
+    let reply = place.try_run(&format!("echo '{section}' | {RPC} load_subsystem_config"));
+    assert_mentions(
+        &String::from_utf8_lossy(&reply.stdout),
+        &["no `secure_chanel`"],
+    );
+    assert_eq!(ask(&place, "nvmf_get_subsystems"), subsystems);
+    ours.stop();
 }

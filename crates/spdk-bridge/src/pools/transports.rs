@@ -9,11 +9,9 @@ use serde_json::{Map, Value};
 use super::plan;
 use crate::rpc::{self, Call, Reply};
 use crate::sizing::{KINDS, Pools, Sizing};
-use crate::sys;
 
 /// From 26.05 on there is a setting for each pool, in place of `num_shared_buffers`.
-const HAS_A_CACHE_FOR_EACH_POOL: bool =
-    sys::SPDK_VERSION_MAJOR * 100 + sys::SPDK_VERSION_MINOR >= 2605;
+const HAS_A_CACHE_FOR_EACH_POOL: bool = crate::internal::IS_26_05_OR_LATER;
 
 /// A cache size that leaves the choice to SPDK.
 const AUTOMATIC: u64 = u32::MAX as u64;

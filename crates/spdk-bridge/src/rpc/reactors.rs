@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::threads::{Listed, tick_rate, ticks};
 use super::{Method, MethodResult};
+use crate::env::numa_node_of;
 use crate::host::host;
+use crate::internal::IS_26_05_OR_LATER;
 
 /// By CPU: the kernel's ticks in user code, in the kernel, and in interrupts.
 type CpuTimes = BTreeMap<usize, [u64; 3]>;
@@ -66,6 +68,10 @@ fn get_reactors(at_start: &CpuTimes) -> MethodResult<Value> {
             "usr": usr,
             "lw_threads": Vec::from_iter(threads.map(thread)),
         });
+        // Each release's `spdk_top` takes exactly the keys of its own `spdk_tgt`.
+        if IS_26_05_OR_LATER {
+            reactor["numa_id"] = numa_node_of(seat.lcore).into();
+        }
         if let Some(governor) = &governor {
             reactor["core_freq"] = (governor.cores[index].current / 1000).into();
         }
