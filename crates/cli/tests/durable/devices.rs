@@ -1,6 +1,9 @@
 //! Rust devices behind the targets, in a program that hosts SPDK itself.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use rmi::block::{
@@ -18,13 +21,17 @@ use crate::served::assert_mentions;
 use crate::{BLOCK, Call, Client, Exports, LEN, iscsi_node, lvol, namespace, passthru, raid};
 
 fn with_spdk(test: impl FnOnce()) {
+    with_reactors(|_| test());
+}
+
+fn with_reactors(test: impl FnOnce(&rmi::Handle)) {
     rmi_testkit::alone(|| {
         let spdk = Spdk::builder()
             .pci(false)
             .huge_pages(false)
             .start()
             .unwrap();
-        test();
+        test(spdk.handle());
         spdk.shutdown(Duration::from_secs(30)).unwrap();
     });
 }
@@ -202,12 +209,6 @@ fn an_lvols_new_clusters_are_found_on_the_medium_alone() {
     with_spdk(|| {
         let device = faulty("base");
         apply(lvol("store", "base"));
-        // What a power cut would leave, if it took all that the cache holds.
-        let medium = || {
-            let mut bytes = IoBuf::new(16 << 20);
-            device.get_ref().read(0, bytes.bufs_mut()).unwrap();
-            bytes
-        };
         let (mut cluster, mut copies) = (0, Vec::new());
         for (_, mut client) in export(&["store/thin"]).clients() {
             for fua in [true, false] {
@@ -216,7 +217,7 @@ fn an_lvols_new_clusters_are_found_on_the_medium_alone() {
                 if !fua {
                     client.flush(0).unwrap();
                 }
-                copies.push((cluster, medium()));
+                copies.push((cluster, medium(&device)));
             }
             client.write(0, 0, 9, false).unwrap();
             device.inject(Fault::error(ErrorKind::Io).on([Operation::Flush]).times(2));
@@ -227,9 +228,7 @@ fn an_lvols_new_clusters_are_found_on_the_medium_alone() {
         spdk::unregister("base").unwrap();
 
         for (cluster, bytes) in copies {
-            let copy = MemoryDevice::new(16 << 20, BLOCK as u32).unwrap();
-            copy.write(0, bytes.bufs(), WriteOptions::new()).unwrap();
-            Registration::new("copy").register(copy).unwrap();
+            recover(&bytes);
             let (volume, mut found) = (Bdev::open("store/thin").unwrap(), IoBuf::new(LEN));
             let offset = u64::from(cluster) << 20;
             volume.read(offset, found.bufs_mut()).unwrap();
@@ -237,6 +236,137 @@ fn an_lvols_new_clusters_are_found_on_the_medium_alone() {
             drop(volume);
             spdk::unregister("copy").unwrap();
         }
+    });
+}
+
+/// What a power cut would leave, if it took all that the cache holds.
+fn medium(device: &FaultyDevice<MemoryDevice>) -> IoBuf {
+    let mut bytes = IoBuf::new(16 << 20);
+    device.get_ref().read(0, bytes.bufs_mut()).unwrap();
+    bytes
+}
+
+/// Registers the bdev `copy`, in which SPDK finds the lvol store.
+fn recover(bytes: &IoBuf) {
+    let copy = MemoryDevice::new(16 << 20, BLOCK as u32).unwrap();
+    copy.write(0, bytes.bufs(), WriteOptions::new()).unwrap();
+    Registration::new("copy").register(copy).unwrap();
+    apply([("bdev_wait_for_examine", Value::Null)]);
+}
+
+/// It can hold up the next write to an lvol store's metadata, which is in the first cluster.
+struct SlowMap {
+    device: FaultyDevice<MemoryDevice>,
+    is_armed: AtomicBool,
+    is_holding: AtomicBool,
+}
+
+impl BlockDevice for SlowMap {
+    fn info(&self) -> Info {
+        self.device.info()
+    }
+
+    fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        self.device.read(offset, into)
+    }
+
+    fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
+        if offset < 1 << 20 && self.is_armed.swap(false, SeqCst) {
+            self.is_holding.store(true, SeqCst);
+            // A correct target answers nothing meanwhile, so there is no event to wait for.
+            rmi::sleep(Duration::from_millis(500));
+        }
+        self.device.write(offset, from, options)
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.device.flush()
+    }
+}
+
+#[test]
+fn a_write_to_a_cluster_that_another_is_allocating_is_durable_only_with_the_map() {
+    with_spdk(|| {
+        let memory = MemoryDevice::new(16 << 20, BLOCK as u32).unwrap();
+        let base = Arc::new(SlowMap {
+            device: FaultyDevice::new(memory, 1),
+            is_armed: AtomicBool::new(false),
+            is_holding: AtomicBool::new(false),
+        });
+        let registration = Registration::new("base");
+        registration.register(Arc::clone(&base)).unwrap();
+        apply(lvol("store", "base"));
+        let exports = export(&["store/thin"]);
+        let (mut first, mut second) = (Host::connect(exports.nvme), Host::connect(exports.nvme));
+        base.is_armed.store(true, SeqCst);
+        let allocating = thread::spawn(move || first.write(0, 0, 1, false).unwrap());
+        while !base.is_holding.load(SeqCst) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        second.write(0, 2, 7, true).unwrap();
+        let bytes = medium(&base.device);
+        allocating.join().unwrap();
+        drop(second);
+        spdk::unregister("base").unwrap();
+
+        recover(&bytes);
+        let (volume, mut found) = (Bdev::open("store/thin").unwrap(), IoBuf::new(LEN));
+        volume.read(LEN as u64, found.bufs_mut()).unwrap();
+        assert!(found.iter().all(|&it| it == 7));
+    });
+}
+
+/// If it came back, it would share its clusters with the volume that has them by then.
+#[test]
+fn a_deleted_lvol_does_not_come_back_after_a_power_cut() {
+    with_spdk(|| {
+        let device = faulty("base");
+        apply(lvol("store", "base"));
+        Bdev::open("store/thin").unwrap().flush().unwrap();
+        apply([("bdev_lvol_delete", json!({ "name": "store/thin" }))]);
+        let bytes = medium(&device);
+        spdk::unregister("base").unwrap();
+
+        recover(&bytes);
+        let get = |method| try_call((method, Value::Null)).unwrap();
+        assert_eq!(get("bdev_lvol_get_lvstores")[0]["name"], "store");
+        assert_eq!(get("bdev_lvol_get_lvols"), json!([]));
+    });
+}
+
+#[test]
+fn a_clients_zeroes_are_not_taken_for_an_lvol_stores_own() {
+    with_reactors(|reactors| {
+        let base = Spy::register("base", 4096, |it| it);
+        apply(lvol("store", "base"));
+        let volume = Bdev::open("store/thin").unwrap();
+        let data = IoBuf::new(LEN);
+        volume.write(0, data.bufs(), WriteOptions::new()).unwrap();
+        // The first reactor has the thread on which the store changes its metadata.
+        let zero = move || volume.write_zeroes(0, LEN as u64, ZeroOptions::new());
+        let on_first = reactors.spawn_on(0, move || {
+            base.take();
+            zero().unwrap();
+            base.take()
+        });
+        assert_eq!(on_first.join().unwrap(), ["zeroes"]);
+    });
+}
+
+#[test]
+fn a_bdev_over_a_null_bdev_is_volatile_and_is_exported() {
+    with_spdk(|| {
+        let params = json!({ "name": "null", "num_blocks": 64, "block_size": BLOCK });
+        apply([("bdev_null_create", params), passthru("over", "null")]);
+        let bdev = Bdev::open("over").unwrap();
+        assert_eq!(bdev.info().durability, Durability::Volatile);
+        bdev.flush().unwrap();
+        drop(bdev);
+        let exports = export(&["over"]);
+        for (protocol, mut client) in exports.clients() {
+            assert_eq!(client.write(0, 0, 1, true), Ok(()), "{protocol}");
+        }
+        Host::connect(exports.nvme).flush(0).unwrap();
     });
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -9,7 +11,7 @@ use serde_json::{Value, json};
 use crate::iscsi::Initiator;
 use crate::nvme::{Host, NQN};
 use crate::served::*;
-use crate::{BLOCK, Call, Client, Exports, lvol, passthru, raid};
+use crate::{BLOCK, Call, Client, Exports, lvol, namespace, passthru, raid};
 
 /// An exported bdev, and the files that it keeps its data in.
 type Disk = (&'static str, &'static [&'static str]);
@@ -185,7 +187,8 @@ fn needs_strace_and_needs_uring_bdevs_to_see_them_synced_even_if_none_is_examine
     ));
     let mut target = start_traced(&place, calls, disks);
     check(&place, &target.exports, disks);
-    target.server.stop();
+    let synced = synced_by(&place, || target.server.stop());
+    assert_eq!(synced, set_of(&["a", "b", "c", "d", "e"]), "at the stop");
 }
 
 #[test]
@@ -254,4 +257,36 @@ fn nothing_is_acknowledged_into_a_file_that_has_been_deleted() {
     }
     target.server.stop();
     assert_mentions(&target.server.log(), &["its file has been deleted"]);
+}
+
+#[test]
+#[ignore = "needs strace, io_uring and SPDK's uring module; scripts/test runs it"]
+fn needs_strace_and_needs_uring_bdevs_to_see_the_right_file_synced_after_a_rename() {
+    let place = place();
+    let mut calls = vec![("bdev_set_options", json!({ "bdev_auto_examine": false }))];
+    calls.push((
+        "bdev_malloc_create",
+        json!({ "name": "memory", "num_blocks": 64, "block_size": BLOCK }),
+    ));
+    let mut target = start_traced(&place, calls, &[("memory", &[])]);
+    let call = |(method, params): Call| {
+        let mut socket = UnixStream::connect(place.socket().with_file_name("near")).unwrap();
+        let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
+        socket.write_all(request.to_string().as_bytes()).unwrap();
+        let reply = BufReader::new(socket).lines().next().unwrap().unwrap();
+        assert_mentions(&reply, &["\"result\""]);
+    };
+    on_files(&place, "bdev_uring_create", &["a"])
+        .into_iter()
+        .for_each(call);
+    fs::rename(place.path("a"), place.path("moved")).unwrap();
+    let (method, mut params) = on_files(&place, "bdev_uring_create", &["a"]).remove(0);
+    params["name"] = json!("other");
+    call((method, params));
+    call(namespace("a"));
+    let mut host = Host::connect(target.exports.nvme);
+    let synced = synced_by(&place, || host.flush(1).unwrap());
+    assert_eq!(synced, set_of(&["moved"]));
+    drop(host);
+    target.server.stop();
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub(crate) use descriptor::Descriptor;
 pub(crate) use durable::{
-    check_export, forced_request, keep_write_cache_on, on_examine, stores_own_request,
+    adopt_after, check_export, forced_request, keep_write_cache_on, on_examine, stores_own_request,
 };
 use rmi_block::block::Result;
 

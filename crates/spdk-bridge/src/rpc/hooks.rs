@@ -21,6 +21,9 @@ type Hook = fn(Call) -> Reply;
 /// A method's hooks run in this order.
 const HOOKS: &[(&str, Hook)] = &[
     // Keep one row to a line.
+    ("bdev_aio_create", crate::bdev::adopt_after),
+    ("bdev_lvol_create_lvstore", crate::bdev::adopt_after),
+    ("bdev_uring_create", crate::bdev::adopt_after),
     ("bdev_raid_add_base_bdev", crate::bdev::check_export),
     ("iscsi_create_target_node", crate::bdev::check_export),
     ("iscsi_target_node_add_lun", crate::bdev::check_export),

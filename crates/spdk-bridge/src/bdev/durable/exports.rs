@@ -24,6 +24,19 @@ pub(crate) fn check_export(call: Call) -> Reply {
     call.proceed()
 }
 
+/// The hook of the RPC methods that need a shim at once, even with `bdev_auto_examine` off: a file
+/// can be renamed as soon as its bdev is made, and a new lvol store goes on to write. Parks.
+pub(crate) fn adopt_after(call: Call) -> Reply {
+    let reply = call.proceed()?;
+    on_app_thread(|| {
+        if framework::check_running().is_ok() {
+            // SAFETY: this is the app thread, and the bdev layer is running.
+            unsafe { adopt_all() };
+        }
+    })?;
+    Ok(reply)
+}
+
 /// # Safety
 /// The caller is the app thread, and the bdev layer is running.
 unsafe fn check(method: &str, params: &Value) -> Result<(), String> {

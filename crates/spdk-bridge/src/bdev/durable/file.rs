@@ -14,7 +14,7 @@ use std::{io, mem, thread};
 use super::Io;
 use super::relay::Pending;
 use crate::lock::Locked;
-use crate::sys;
+use crate::{export, framework, sys};
 
 pub(super) struct Syncer {
     backing: Arc<Backing>,
@@ -70,6 +70,21 @@ impl Syncer {
         let builder = thread::Builder::new().name("rmi bdev sync".to_owned());
         builder.spawn(move || backing.serve(&receiver))?;
         Ok(sender)
+    }
+}
+
+impl Drop for Syncer {
+    /// A shutdown flushes, as it does a registered device. Its clients have gone by now, so holding
+    /// up the reactor delays nobody.
+    fn drop(&mut self) {
+        if framework::check_running().is_err()
+            && let Err(error) = self.backing.file.sync_data()
+        {
+            let name = &self.backing.bdev;
+            let message = format!("could not flush the bdev `{name}` as it was removed: {error}");
+            tracing::error!("{message}");
+            export::FAILED_FLUSHES.locked().push(message);
+        }
     }
 }
 

@@ -3,12 +3,13 @@
 //! An lvol store takes a write for durable once it has completed, and then writes metadata that
 //! depends on it. A volatile cache can keep the second and lose the first. A clone would then own a
 //! cluster whose flushed contents were never copied into it. So the store's own writes to its base
-//! are treated as FUA.
+//! are treated as FUA. So is its zeroing of metadata, which is how it deletes a volume.
 //!
 //! The exception is the common one: a page of the map of clusters that only gains an entry. Nothing
 //! depends on that until the client flushes, so a thin volume fills as fast as it would otherwise.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::slice;
 use std::sync::Mutex;
@@ -22,6 +23,18 @@ use crate::sys;
 /// A base's pages are forgotten at any other change of its metadata, which may give them a new use.
 static PAGES: Mutex<BTreeMap<(usize, u64), usize>> = Mutex::new(BTreeMap::new());
 
+thread_local! {
+    static IS_PASSING_ZEROES_ON: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `submit`, which gives an lvol a client's zeroes. At the base, nothing else tells those from
+/// the store's own. Any that the lvol holds back until later cost a flush.
+pub(super) fn passing_zeroes_on(submit: impl FnOnce()) {
+    let before = IS_PASSING_ZEROES_ON.replace(true);
+    submit();
+    IS_PASSING_ZEROES_ON.set(before);
+}
+
 /// The request that must be durable before it completes, if `io` is that or a part of it.
 ///
 /// # Safety
@@ -34,7 +47,9 @@ pub(crate) unsafe fn stores_own_request(io: Io) -> Option<Io> {
         let (bdev, kind) = ((*io).bdev, u32::from((*io).type_));
         if !matches!(
             kind,
-            sys::SPDK_BDEV_IO_TYPE_WRITE | sys::SPDK_BDEV_IO_TYPE_COPY
+            sys::SPDK_BDEV_IO_TYPE_WRITE
+                | sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES
+                | sys::SPDK_BDEV_IO_TYPE_COPY
         ) || (*bdev).internal.claim_type != sys::SPDK_BDEV_CLAIM_READ_MANY_WRITE_ONE
         {
             return None;
@@ -49,6 +64,11 @@ pub(crate) unsafe fn stores_own_request(io: Io) -> Option<Io> {
         let io = whole_of(io)?;
         let is_due = match u32::from((*io).type_) {
             sys::SPDK_BDEV_IO_TYPE_COPY => true,
+            // Only the app thread changes metadata.
+            sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES => {
+                sys::spdk_get_thread() == sys::spdk_thread_get_app_thread()
+                    && !IS_PASSING_ZEROES_ON.get()
+            }
             // A client's data comes as a vector, and the store's own as a plain buffer.
             sys::SPDK_BDEV_IO_TYPE_WRITE if (*io).u.bdev.iovs == &raw mut (*io).iov => {
                 let bytes = slice::from_raw_parts((*io).iov.iov_base.cast(), (*io).iov.iov_len);

@@ -14,8 +14,10 @@
 //! An extra bdev on top would do the same, but it would show in every listing and saved file, and
 //! cost each request a second trip through the bdev layer. [`stack`] works out what a bdev can
 //! promise, and [`exports`] refuses one that can promise nothing. [`lvol`] keeps a volume's
-//! metadata from reaching the medium before what it describes.
+//! metadata from reaching the medium before what it describes, and [`drain`] keeps a flush from
+//! overtaking that metadata.
 
+mod drain;
 mod exports;
 mod file;
 mod fua;
@@ -25,7 +27,7 @@ mod relay;
 mod shim;
 mod stack;
 
-pub(crate) use exports::{check_export, keep_write_cache_on};
+pub(crate) use exports::{adopt_after, check_export, keep_write_cache_on};
 pub(crate) use lvol::stores_own_request;
 pub(crate) use origin::forced_request;
 pub(crate) use shim::on_examine;

@@ -12,7 +12,7 @@ use rmi_block::block::Durability;
 
 use super::file::Syncer;
 use super::stack::Node;
-use super::{Io, fua, lvol, origin, relay};
+use super::{Io, drain, fua, lvol, origin, relay};
 use crate::lock::Locked;
 use crate::{export, sys};
 
@@ -22,6 +22,8 @@ type Submit = unsafe extern "C" fn(*mut sys::spdk_io_channel, Io);
 /// Where a bdev's flushes go.
 enum Route {
     Module,
+    /// To a module that cuts a length to 32 bits, and for which 0 means the whole disk.
+    Scsi,
     File(Syncer),
     /// To the base, through the descriptor that the module has claimed it with.
     Base(*mut sys::spdk_bdev_desc),
@@ -70,13 +72,18 @@ unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io: Io) {
         match u32::from((*io).type_) {
             sys::SPDK_BDEV_IO_TYPE_READ => {}
             sys::SPDK_BDEV_IO_TYPE_FLUSH => return flush(shim, channel, io),
-            _ => {
+            kind => {
                 let stores = || {
                     shim.is_durable_on_flush
                         .then(|| lvol::stores_own_request(io))?
                 };
                 if let Some(forced) = origin::forced_request(io).or_else(stores) {
                     fua::flush_after(forced);
+                }
+                if kind == sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES
+                    && matches!(shim.route, Route::Base(_))
+                {
+                    return lvol::passing_zeroes_on(|| (shim.submit)(channel, io));
                 }
             }
         }
@@ -92,15 +99,20 @@ unsafe fn flush(shim: &Shim, channel: *mut sys::spdk_io_channel, io: Io) {
     // only after the bdevs above it have gone.
     unsafe {
         match &shim.route {
-            Route::Module => {
+            Route::Module | Route::Scsi => {
                 // SPDK's SCSI layer cuts the length to 32 bits, and a raid flushes only the members
                 // that the range touches.
                 (*io).u.bdev.offset_blocks = 0;
-                (*io).u.bdev.num_blocks = (*shim.bdev).blockcnt;
+                (*io).u.bdev.num_blocks = match shim.route {
+                    Route::Scsi => 0,
+                    _ => (*shim.bdev).blockcnt,
+                };
                 (shim.submit)(channel, io);
             }
             Route::File(syncer) => syncer.flush(io),
-            Route::Base(base) => relay::flush_base(io, *base),
+            &Route::Base(base) => {
+                drain::after_earlier_writes(io, move || relay::flush_base(io, base));
+            }
             Route::Members { spare } => relay::flush_members(io, *spare),
             Route::Nowhere => sys::spdk_bdev_io_complete(io, sys::SPDK_BDEV_IO_STATUS_SUCCESS),
         }
@@ -158,6 +170,7 @@ fn route(node: Node, bases: &[Node], is_new: bool) -> Option<Route> {
                 }
             }
         }
+        "iscsi" => Some(Route::Scsi),
         _ if own.is_some() => own,
         "lvol" => store_descriptor(*bases.first()?).map(Route::Base),
         "raid" if node.details()["raid_level"] == "raid5f" => Some(Route::Members { spare: 1 }),
@@ -185,19 +198,20 @@ fn adopt(node: Node, is_new: bool) -> *mut Shim {
     for &base in &bases {
         adopt(base, false);
     }
+    let route = route(node, &bases, is_new);
+    let takes_flushes = route.is_some();
+    let durability = node.durability_if(takes_flushes);
     // Our own devices take FUA as it is, and the others here have nothing to flush.
     let is_left_alone = match node.module() {
         "rmi" | "malloc" | "null" => true,
         "nvme" => !node.has_write_cache(),
-        _ => false,
+        _ => !takes_flushes && durability == Ok(Durability::Volatile),
     };
-    let route = route(node, &bases, is_new);
-    let takes_flushes = route.is_some();
     // A SCSI initiator sends no flush unless the disk reports a cache. A raid can get new members.
     let has_cache = !node.is_stacked()
         || node.module() == "raid"
         || bases.iter().any(|base| base.has_write_cache());
-    let is_durable_on_flush = node.durability_if(takes_flushes) == Ok(Durability::OnFlush);
+    let is_durable_on_flush = durability == Ok(Durability::OnFlush);
     // SAFETY: the table is a constant of the module. Other threads read the bdev's fields in single
     // loads, and the shim is in place before the bit that lets flushes reach it.
     unsafe {

@@ -160,10 +160,10 @@ impl Node {
         let is_volatile = below?.contains(&Durability::Volatile);
         match module {
             "malloc" | "null" => Ok(Durability::Volatile),
+            _ if is_volatile => Ok(Durability::Volatile),
             _ if !takes_flushes => Err(format!(
                 "`{name}` is of the module `{module}`, and takes no flush"
             )),
-            _ if is_volatile => Ok(Durability::Volatile),
             "nvme" if self.has_write_cache() && !framework::sends_nvme_flushes() => Err(format!(
                 "`{name}` has a write cache, and the NVMe option `enable_flush` is off"
             )),
