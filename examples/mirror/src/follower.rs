@@ -1,5 +1,7 @@
 //! The follower's side: it applies the owner's changes, and delegates its own clients' requests.
 
+use std::time::Instant;
+
 use fixedbitset::FixedBitSet;
 use rmi::block::{self, DeviceId};
 use serde::{Deserialize, Serialize};
@@ -22,7 +24,7 @@ pub struct Invitation {
 #[derive(Serialize, Deserialize)]
 pub struct Joined {
     pub id: SessionId,
-    /// The follower's dirty regions and those that it has used, unless its disk has failed.
+    /// The follower's dirty regions and those that it has used, unless it cannot use its disk.
     pub maps: Option<(FixedBitSet, FixedBitSet)>,
 }
 
@@ -43,20 +45,19 @@ impl Volume {
         check()?;
 
         let mine = replica.maps();
-        replica.expect_catch_up(&invitation.dirty, &invitation.used);
-        let joined = replica.update(|mine| {
-            *mine = Standing {
-                state: State::Stale,
-                generation: owner.next_generation(),
-                forked_at: None,
-                revision: mine.revision,
-                ..owner.clone()
-            };
-        });
-        let has_copy = replica.failure().is_none();
-        if has_copy {
-            joined?;
-        }
+        let has_copy = self.may_use_disk() && {
+            replica.expect_catch_up(&invitation.dirty, &invitation.used);
+            let joined = replica.update(|mine| {
+                *mine = Standing {
+                    state: State::Stale,
+                    generation: owner.next_generation(),
+                    forked_at: None,
+                    revision: mine.revision,
+                    ..owner.clone()
+                };
+            });
+            joined.is_ok()
+        };
         tracing::info!("following {} in epoch {}", self.link.address, owner.epoch);
         let id = DeviceId::random().to_bytes();
         self.start_session(id, has_copy, FixedBitSet::new());
@@ -64,11 +65,19 @@ impl Volume {
         Ok(Joined { id, maps })
     }
 
+    /// After an error, a follower leaves its disk alone for a timeout, and only serves its clients.
+    pub fn may_use_disk(&self) -> bool {
+        let is_over = |(_, at): &(String, Instant)| rmi::now() >= *at + self.settings.timeout;
+        self.replica.failure().is_none()
+            && self.notes.disk_error.lock().as_ref().is_none_or(is_over)
+    }
+
     /// Does the owner's bidding. If that fails, this copy is no longer up to date.
     fn obey<R>(&self, id: SessionId, work: impl FnOnce() -> block::Result<R>) -> Result<R> {
         let _open = self.gate.read();
         let session = self.in_session(id)?;
         Ok(self.shield.run(work).inspect_err(|error| {
+            *self.notes.disk_error.lock() = Some((error.to_string(), rmi::now()));
             self.give_up(&session, error);
             drop(self.replica.shift(&[State::Follower], State::Stale));
         })?)
@@ -132,6 +141,7 @@ impl Volume {
         self.replica.keep_used(&used);
         (self.replica)
             .update(|mine| (mine.state, mine.generation) = (State::Follower, generation))?;
+        self.notes.disk_error.lock().take();
         tracing::info!("this copy is up to date");
         Ok(())
     }

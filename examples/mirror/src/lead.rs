@@ -44,7 +44,7 @@ impl Volume {
         Ok(self.replica.shift(&[State::Owner], state)?)
     }
 
-    /// Returns the session, and the regions that the follower has used, unless its disk has failed.
+    /// Returns the session, and the regions that the follower has used, unless it cannot use its disk.
     fn invite(
         &self,
         follower: Standing,

@@ -39,10 +39,6 @@ impl Counts {
     }
 }
 
-pub const UNCONFIRMED: &str = "this node may no longer be the owner, since it has been started or \
-    paused, and the other node has not yet confirmed it; start that, or if it is gone for good use \
-    `mirror promote --force`";
-
 impl Volume {
     pub fn is_fenced(&self) -> bool {
         self.peer_epoch.load(SeqCst) > self.replica.epoch()
@@ -68,7 +64,7 @@ impl Volume {
     }
 
     fn check_owner(&self) -> Result<()> {
-        let doubt = || Failure::NotNow(UNCONFIRMED.into());
+        let doubt = || Failure::NotNow(self.notes.why_unconfirmed());
         self.is_sure_owner().then_some(()).ok_or_else(doubt)
     }
 
@@ -129,8 +125,7 @@ impl Volume {
             (here, there.unwrap_or(false))
         });
         if here.is_err() {
-            // The range may hold anything now, but must stay readable.
-            drop(self.replica.record_checksums(change.range()));
+            self.replica.accept_failed(change);
         }
         // The copies may differ now. The region stays dirty until the next session copies it.
         if let Some(session) = &session

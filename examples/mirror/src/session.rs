@@ -19,7 +19,7 @@ pub struct Session {
     pub id: SessionId,
     /// Cancelling it ends the session, and every wait for a reply in it.
     pub life: CancelToken,
-    /// False if the follower's disk has failed. It then only passes its clients' requests on.
+    /// False if the follower cannot use its disk. It then only passes its clients' requests on.
     pub has_copy: bool,
     /// For the owner: the regions in which the follower may lack changes that clients were told of.
     pub lagging: Mutex<FixedBitSet>,

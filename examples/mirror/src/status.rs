@@ -2,15 +2,21 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Instant;
 
 use rmi::sync::Mutex;
 
-use crate::owner::UNCONFIRMED;
 use crate::replica::Replica;
 use crate::shape::Shape;
 use crate::standing::State;
 use crate::volume::{DIVERGED, Mirror, Volume};
 use crate::watch::Pulse;
+
+const UNCONFIRMED: &str = "this node may no longer be the owner: it has been started or paused, and \
+    the other node has not yet confirmed its role. `mirror status` shows why that cannot be reached. \
+    Only if it is gone for good, use `mirror promote --force`";
+pub const BLANK: &str = "this copy is blank, as it has never met its owner. One copy of a new \
+    volume is created with `--owner`";
 
 /// How a copy stands. `Display` gives a line for each field.
 #[derive(Clone, Debug)]
@@ -47,6 +53,10 @@ pub struct Notes {
     peer: Mutex<Option<(String, Option<Pulse>)>>,
     /// Why the last session ended, or did not start.
     pub last_failure: Mutex<Option<String>>,
+    /// Why the peer's copy is not of this volume, if it was not when it last answered.
+    pub mismatch: Mutex<Option<String>>,
+    /// The last error of this follower's disk and its time, until a catch-up ends.
+    pub disk_error: Mutex<Option<(String, Instant)>>,
     pub damage: Mutex<Option<String>>,
     pub copied: AtomicU64,
     pub repaired: AtomicU64,
@@ -61,6 +71,19 @@ impl Notes {
         };
         let before = self.peer.lock().replace((news.clone(), pulse.clone().ok()));
         before.is_none_or(|(old, _)| old != news).then_some(news)
+    }
+
+    pub fn why_unconfirmed(&self) -> String {
+        self.mismatch().unwrap_or_else(|| UNCONFIRMED.into())
+    }
+
+    pub fn mismatch(&self) -> Option<String> {
+        let cause = self.mismatch.lock().clone()?;
+        Some(format!("the peer does not match: {cause}"))
+    }
+
+    pub fn disk_error(&self) -> Option<String> {
+        self.disk_error.lock().clone().map(|(error, _)| error)
     }
 
     /// The last heartbeat would say that neither node is the owner.
@@ -115,16 +138,25 @@ impl Mirror {
 
 impl Volume {
     fn problem(&self, state: State, pulse: Option<Pulse>) -> Option<String> {
-        let (theirs, failure) = pulse.map(|it| (it.standing.state, it.failure)).unzip();
+        let is_blank = self.replica.standing().origin.is_none();
+        let theirs_is_blank = pulse.as_ref().map(|it| it.standing.origin.is_none());
+        let (theirs, failure) = pulse
+            .map(|it| (it.standing.state, it.failure.or(it.disk_error)))
+            .unzip();
         let last_failure = self.notes.last_failure.lock().clone();
         let last_failure = last_failure.filter(|_| theirs.is_some() && self.session().is_none());
         let has_no_owner = !state.is_owner() && theirs.is_some_and(|it| !it.is_owner());
+        if let Some(problem) = self.notes.mismatch().or(self.notes.disk_error()) {
+            return Some(problem);
+        }
         let problem = if let Some(failure) = failure.flatten() {
             &format!("on the peer {}, {failure}", self.link.address)
         } else if theirs == Some(State::Diverged) && state.is_owner() {
             "the copies have diverged; see the other node's status"
+        } else if has_no_owner && is_blank && theirs_is_blank == Some(true) {
+            BLANK
         } else if has_no_owner {
-            "neither node is the owner; promote the one that is up to date"
+            "neither node is the owner; promote the one that has the latest data"
         } else if last_failure.is_none() && state.is_owner() && !self.is_sure_owner() {
             UNCONFIRMED
         } else if self.is_released.load(SeqCst) {

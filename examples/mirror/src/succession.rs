@@ -10,14 +10,9 @@ use anyhow::{Context, bail, ensure};
 use crate::link::{Failure, Request, Result, Tag};
 use crate::session::{Session, SessionId};
 use crate::standing::{Standing, State, Verdict};
+use crate::status::BLANK;
 use crate::tenure::Doubts;
 use crate::volume::{Mirror, Volume};
-
-const UNPROVEN: &str = "this copy cannot prove that it is current: the other node may have \
-    acknowledged writes without it. Start that node if you can. `--force` promotes this copy all \
-    the same, and gives up any such writes; first make sure that the other node is stopped";
-const STALE: &str = "this copy lacks changes that the other has; `--force` promotes it all the \
-    same, and gives them up";
 
 impl Mirror {
     /// Makes this node the owner. An owner that can be reached hands over first.
@@ -32,10 +27,7 @@ impl Mirror {
         let theirs = volume.ask_peer().ok().map(|pulse| pulse.standing);
         let doubts = volume.tenure.doubts();
         let mine = replica.standing();
-        ensure!(
-            mine.origin.is_some(),
-            "this copy is blank: it has never met its owner"
-        );
+        ensure!(mine.origin.is_some(), BLANK);
         let verdict = theirs.as_ref().map(|theirs| mine.judge(theirs));
         ensure!(
             !mine.state.is_owner()
@@ -63,8 +55,9 @@ impl Mirror {
             return Ok(());
         }
         let is_proven = state == State::Follower && (is_handed_over || is_released());
-        let is_stale = matches!(state, State::Stale | State::Diverged);
-        ensure!(is_proven || force, if is_stale { STALE } else { UNPROVEN });
+        if !is_proven && !force {
+            bail!(volume.why_unproven(state, theirs.map(|it| it.state)));
+        }
         Ok(volume.take_over(epoch, is_proven, doubts)?)
     }
 
@@ -81,11 +74,34 @@ impl Mirror {
 }
 
 impl Volume {
+    fn why_unproven(&self, mine: State, theirs: Option<State>) -> String {
+        let doubt = "this copy cannot prove that it is current: the other node may have \
+            acknowledged writes without it";
+        let force = "`--force` promotes this copy all the same, and gives up any such writes";
+        match (self.notes.mismatch(), theirs) {
+            (Some(mismatch), _) if mine.is_owner() => mismatch,
+            _ if matches!(mine, State::Stale | State::Diverged) => {
+                "this copy lacks changes that the \
+                other has; `--force` promotes it all the same, and gives them up"
+                    .into()
+            }
+            (None, None) => format!(
+                "{doubt}. Start that node if you can. {force}; first make sure that the other node \
+                 is stopped"
+            ),
+            (None, Some(theirs)) if theirs.is_owner() => {
+                format!("{doubt}, and its disk has failed. {force}")
+            }
+            _ => format!("{doubt}, before it lost its own data or its role. {force}"),
+        }
+    }
+
     /// The caller holds the gate for writing.
     fn take_over(&self, epoch: u64, is_proven: bool, doubts: Doubts) -> Result<()> {
         self.end_session();
         self.is_released.store(false, SeqCst);
         self.replica.flush()?;
+        self.notes.disk_error.lock().take();
         self.replica.update(|mine| {
             mine.epoch = epoch.max(mine.epoch + 1);
             mine.state = if is_proven {

@@ -60,19 +60,18 @@ impl Mirror {
             return Err(Error::new(ErrorKind::Offline, NOT_IN_STEP));
         }
         for range in pieces(0..volume.replica.shape.size, MAX_TRANSFER as u64) {
-            if rmi::CancelToken::current().is_cancelled() || volume.patience.is_cancelled() {
-                return Err(Error::new(
-                    ErrorKind::Cancelled,
-                    "the comparison was stopped",
-                ));
-            }
-            findings.add(self.submit(|place| match place {
+            let found = self.submit(|place| match place {
                 Place::Here => volume.compare(range.clone()),
                 Place::There(session) => {
                     let header = (session.id, range.clone());
                     (volume.link).call(Tag::Verify, header, volume.settings.patience)
                 }
-            })?);
+            });
+            if rmi::CancelToken::current().is_cancelled() || volume.patience.is_cancelled() {
+                let problem = "the comparison was stopped before its end";
+                return Err(Error::new(ErrorKind::Cancelled, problem));
+            }
+            findings.add(found?);
             progress(findings.compared);
         }
         if findings.unrepaired.is_empty() {

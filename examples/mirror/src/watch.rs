@@ -16,6 +16,8 @@ pub struct Pulse {
     pub standing: Standing,
     /// Why its disk is out of use, if it is.
     pub failure: Option<String>,
+    /// An error that may pass, such as a lack of space.
+    pub disk_error: Option<String>,
     session: Option<SessionId>,
     timeout: Duration,
 }
@@ -26,6 +28,7 @@ impl Volume {
         Ok(Pulse {
             standing: self.replica.standing(),
             failure: self.replica.failure().map(str::to_owned),
+            disk_error: self.notes.disk_error(),
             session: self.session().map(|it| it.id),
             timeout: self.settings.timeout,
         })
@@ -34,10 +37,9 @@ impl Volume {
     pub fn ask_peer(&self) -> Result<Pulse> {
         let timeout = self.settings.timeout;
         let pulse: Pulse = self.link.call(Tag::Heartbeat, (), timeout)?;
-        self.replica
-            .standing()
-            .check_same_volume(&pulse.standing)
-            .map_err(Failure::Lost)?;
+        let same = self.replica.standing().check_same_volume(&pulse.standing);
+        *self.notes.mismatch.lock() = same.clone().err();
+        same.map_err(Failure::Lost)?;
         self.peer_epoch.fetch_max(pulse.standing.epoch, SeqCst);
         self.tenure.set_timeout(timeout.min(pulse.timeout));
         Ok(pulse)
@@ -81,8 +83,11 @@ impl Volume {
     pub fn meet_peer(&self) {
         // Read first, so that it is never judged by an answer from before its last change.
         let (mine, doubts) = (self.replica.standing(), self.tenure.doubts());
-        if self.session().is_some() {
-            // Only a follower comes here in a session, and its sweeps leave the label for later.
+        // Only a follower comes here in a session.
+        if let Some(session) = self.session() {
+            if !session.has_copy && self.may_use_disk() {
+                self.give_up(&session, &"the disk is to be tried again");
+            }
             return drop(self.replica.store_maps_if_shrunk());
         }
         let mut outcome = match self.ask_peer() {
@@ -96,7 +101,7 @@ impl Volume {
             outcome = outcome.and(self.sweep_alone());
         }
         *self.notes.last_failure.lock() = outcome.as_ref().err().map(Failure::to_string);
-        if let Err(failure @ (Failure::Disk(_) | Failure::PeerDisk(..))) = outcome
+        if let Err(failure @ Failure::Disk(_)) = outcome
             && !self.stop.is_cancelled()
             && self.replica.failure().is_none()
         {

@@ -39,6 +39,8 @@ pub fn checksums_of(data: Bufs<'_>, block_size: u32) -> Vec<Checksum> {
 struct Page {
     index: u64,
     bytes: IoBuf,
+    /// Whether it may take no space on the disk yet.
+    may_be_hole: bool,
 }
 
 /// Offsets and ranges are the volume's. Every change is written through to the disk.
@@ -87,7 +89,7 @@ impl Table {
         let mut checksums = Vec::new();
         for (index, part) in self.parts(range) {
             let mut slot = self.slot(index).lock();
-            let (entries, _) = self.load(disk, index, &mut slot)?[part].as_chunks();
+            let (entries, _) = self.load(disk, index, &mut slot)?.bytes[part].as_chunks();
             checksums.extend(entries.iter().copied().map(Checksum::from_le_bytes));
         }
         Ok(checksums)
@@ -103,12 +105,36 @@ impl Table {
         for (index, part) in self.parts(range) {
             let mut slot = self.slot(index).lock();
             let page = self.load(disk, index, &mut slot)?;
-            for (entry, checksum) in page[part].as_chunks_mut().0.iter_mut().zip(&mut checksums) {
+            for (entry, checksum) in page.bytes[part]
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(&mut checksums)
+            {
                 *entry = checksum.to_le_bytes();
             }
-            let written = disk.write(self.place_of(index), page.bufs());
-            written.inspect_err(|_| *slot = None)?;
+            if !page.may_be_hole || !is_zero(&page.bytes) {
+                self.store(disk, page).inspect_err(|_| *slot = None)?;
+            }
         }
+        Ok(())
+    }
+
+    /// Takes the space for the checksums of `range`, so that its data cannot fill the disk first.
+    pub fn reserve(&self, disk: &Disk, range: Range<u64>) -> Result<()> {
+        for (index, _) in self.parts(range) {
+            let mut slot = self.slot(index).lock();
+            let page = self.load(disk, index, &mut slot)?;
+            if page.may_be_hole {
+                self.store(disk, page)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn store(&self, disk: &Disk, page: &mut Page) -> Result<()> {
+        disk.write(self.place_of(page.index), page.bytes.bufs())?;
+        page.may_be_hole = false;
         Ok(())
     }
 
@@ -139,7 +165,12 @@ impl Table {
             if self.load(disk, index, &mut slot).is_err() {
                 let mut bytes = IoBuf::try_unzeroed(PAGE)?;
                 bytes.as_chunks_mut().0.fill(UNKNOWN.to_le_bytes());
-                *slot = Some(Page { index, bytes });
+                let may_be_hole = true;
+                *slot = Some(Page {
+                    index,
+                    bytes,
+                    may_be_hole,
+                });
             }
         }
         Ok(())
@@ -167,7 +198,7 @@ impl Table {
         disk: &Disk,
         index: u64,
         slot: &'a mut Option<Page>,
-    ) -> Result<&'a mut IoBuf> {
+    ) -> Result<&'a mut Page> {
         let page = match slot.take_if(|page| page.index == index) {
             Some(page) => page,
             None => {
@@ -177,9 +208,14 @@ impl Table {
                 if let Some(record) = disk.pen.try_lock() {
                     disk.expect(COMMIT_RECORD, &record)?;
                 }
-                Page { index, bytes }
+                let may_be_hole = is_zero(&bytes);
+                Page {
+                    index,
+                    bytes,
+                    may_be_hole,
+                }
             }
         };
-        Ok(&mut slot.insert(page).bytes)
+        Ok(slot.insert(page))
     }
 }

@@ -113,7 +113,9 @@ impl Replica {
         self.mark(&range, matches!(change, Change::Write(_)))?;
         let on_disk = DATA_START + range.start..DATA_START + range.end;
         let applied = match change {
-            Change::Write(_) => disk.write(on_disk.start, data),
+            Change::Write(_) => (self.table.iter())
+                .try_for_each(|table| table.reserve(disk, range.clone()))
+                .and_then(|()| disk.write(on_disk.start, data)),
             Change::Zero { may_discard, .. } => disk.zero(on_disk, *may_discard),
         };
         let applied = applied.and_then(|()| match (&self.table, change) {
@@ -149,8 +151,14 @@ impl Replica {
         Ok(())
     }
 
+    /// After a failed change, its range may hold anything, but must stay readable.
+    pub(crate) fn accept_failed(&self, change: &Change) {
+        let record = || self.record_checksums(change.range());
+        drop(self.disk.vital("write its checksums", record));
+    }
+
     /// Takes whatever `range` holds to be right. No change may overlap it.
-    pub(crate) fn record_checksums(&self, range: Range<u64>) -> Result<()> {
+    fn record_checksums(&self, range: Range<u64>) -> Result<()> {
         let Some(table) = &self.table else {
             return Ok(());
         };

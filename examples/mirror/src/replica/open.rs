@@ -11,8 +11,8 @@ use super::{Ledger, MAX_TRANSFER, Maps, Replica};
 use crate::shape::{DATA_START, PAGE, Shape};
 use crate::standing::{Generation, Standing, State};
 
-const TRUNCATED: &str = "so it has been truncated; promote the other node, and make this copy anew \
-    without `--owner`";
+const TRUNCATED: &str = "so it has been truncated; promote the other node, delete this copy, and \
+    create it again without `--owner`";
 
 impl Replica {
     /// Labels a disk whose first MiB is blank. The owner's bytes become the volume, and a follower's
@@ -28,11 +28,11 @@ impl Replica {
     }
 
     fn label(disk: Disk, shape: Shape, is_owner: bool, is_zeroed: bool) -> Result<Self> {
-        check_fit(&disk, &shape, shape.disk_size())?;
-        if !is_zero(&disk.load(0, DATA_START as usize)?) {
-            let problem = "it is in use; if its data is not needed, zero its first MiB";
+        if !is_zero(&disk.load(0, DATA_START.min(disk.device.info().size) as usize)?) {
+            let problem = "it is in use, or holds data; if that is not needed, zero its first MiB";
             return Err(Error::new(ErrorKind::InvalidInput, problem));
         }
+        check_fit(&disk, &shape, shape.disk_size())?;
         let used = match is_zeroed {
             true => shape.empty_map(),
             false => shape.full_map(),
@@ -193,7 +193,7 @@ fn check_fit(disk: &Disk, shape: &Shape, needed: u64) -> Result<()> {
         format!("it has {} bytes, and {shape} needs {needed}", disk.size)
     } else if !shape.block_size.is_multiple_of(disk.block_size) {
         format!(
-            "its blocks of {} are too large for {shape}",
+            "its blocks of {} are too large for {shape}; see `--block-size`",
             disk.block_size
         )
     } else if disk.max_transfer.is_some_and(|most| most < MAX_TRANSFER) {

@@ -42,12 +42,12 @@ fn both_nodes_export_one_volume_and_a_clean_restart_copies_nothing() {
 fn mistakes_are_explained_and_change_nothing() {
     let place = place(60);
     create(&place);
-    place.run("echo precious >notes; truncate -s 8M notes; cp 0 short; truncate -s 2M short; cksum 0 1 notes >sums");
+    place.run("echo precious >notes; truncate -s 8M notes; truncate -s 8M tail; echo end >>tail; truncate -s 9M tail; cp 0 short; truncate -s 2M short; cksum 0 1 notes >sums");
     let serve = "--listen 127.0.0.1:0 --peer 127.0.0.1:1 --nbd unix:nbd";
     for (arguments, cause) in [
         ("create 0 --name vol --size 4M", "in use"),
         ("create notes --name vol --size 4M", "in use"),
-        ("create notes --name vol --size 1G", "needs 1083183104"),
+        ("create tail --name vol --size 1G", "needs 1083183104"),
         ("create new --name 'a b' --size 4M", "letters"),
         ("create new --name vol --size 1000", "whole blocks"),
         (

@@ -134,6 +134,33 @@ fn an_owner_whose_image_is_lost_under_it_serves_from_the_other_copy() {
 }
 
 #[test]
+#[ignore = "needs user namespaces; scripts/test runs it"]
+fn needs_namespace_for_a_full_disk_that_fails_only_the_write() {
+    let pair = Pair::new();
+    create(&pair.place);
+    pair.place.run("head -c 32 /dev/urandom >key");
+    // The copy moves to a file system of 3 MiB that only its node sees.
+    let arguments = node(0, pair.ports).replace("serve 0", "serve small/0 --control 0.sock");
+    let owner = pair.place.serve(&format!(
+        "mkdir small; exec unshare -Urm sh -ec 'mount -t tmpfs -o size=3M none small
+         cp --sparse=always 0 small; exec \"$RMI\" {arguments} --key-file key'",
+    ));
+    let arguments = node(1, pair.ports);
+    let follower =
+        (pair.place).serve_as("log1", &format!("exec \"$RMI\" {arguments} --key-file key"));
+    write(&owner, 1);
+    assert_eq!(
+        owner.client().write(4096, &vec![2; 4000 << 10]),
+        nbd::ENOSPC
+    );
+    wait_until_mirrored(&pair.place);
+    assert!(follower.client().read(0, 4 << 20).is_ok());
+    write(&follower, 3);
+    assert_holds(&owner, 3);
+    pair.place.run("\"$RMI\" verify 1");
+}
+
+#[test]
 fn a_backup_of_the_running_owner_is_not_served_when_it_is_restored() {
     let pair = Pair::new();
     let mut nodes = pair.start_new();

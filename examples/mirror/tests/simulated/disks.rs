@@ -41,6 +41,26 @@ fn a_follower_whose_disk_fails_is_left_behind_and_caught_up_later() {
 }
 
 #[test]
+fn a_follower_whose_disk_is_full_says_so_and_serves_its_clients() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        let full = Fault::error(ErrorKind::NoSpace).on([Operation::Write]);
+        follower.disk.inject(full.within(DATA));
+        for byte in 1..=12 {
+            follower.write(0, byte).unwrap();
+            assert_eq!(follower.read(0).unwrap(), byte);
+            rmi::sleep(TIMEOUT / 4);
+        }
+        owner.wait_for_problem("on the peer west:7000, the disk west");
+        follower.wait_for_problem("the disk west");
+        follower.disk.clear_faults();
+        wait_until_mirrored(&sides);
+        assert_eq!(follower.status().problem, None);
+        assert_identical(&sides);
+    });
+}
+
+#[test]
 fn an_error_on_the_owners_disk_reaches_a_client_of_either_node_and_names_the_disk() {
     check(|sides| {
         for (side, node) in sides.iter().zip(["on this node", "on the peer east:7000"]) {

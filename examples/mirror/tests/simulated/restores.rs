@@ -173,10 +173,13 @@ fn an_owner_that_is_created_anew_does_not_serve_its_empty_volume() {
         assert!(lost.read(0).is_err());
         good.start();
         assert!(lost.read(0).is_err() && lost.promote(false).is_err() && good.read(0).is_err());
-        assert_mentions(
-            &lost.status().peer,
-            &["another volume", "without `--owner`"],
-        );
+        for advice in [
+            lost.status().problem.unwrap(),
+            lost.promote(false).unwrap_err(),
+        ] {
+            assert_mentions(&advice, &["another volume", "without `--owner`"]);
+            assert!(!advice.contains("--force"), "{advice}");
+        }
 
         lost.crash();
         lost.create_anew(false);

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use rmi::block::{BlockDevice, FileDevice, FileOptions};
+use anyhow::{Context, Result, bail};
+use rmi::block::{self, BlockDevice, ErrorKind, FileDevice, FileOptions};
 use rmi_mirror::{Replica, Shape};
 use rustix::fs::{Advice, SeekFrom, fadvise, seek};
 
@@ -89,7 +90,31 @@ fn open_with(path: &Path, options: &FileOptions) -> Result<Replica> {
 }
 
 pub fn inspect(path: &Path) -> Result<Replica> {
-    open_with(path, &options().read_only(true))
+    match open_with(path, &options().read_only(true)) {
+        Err(error) if is_busy(&error) => bail!(
+            "{} is open in another program. If that is its node, give the path or the `--control` \
+             that the node was given",
+            path.display()
+        ),
+        outcome => outcome,
+    }
+}
+
+fn is_busy(error: &anyhow::Error) -> bool {
+    (error.downcast_ref::<block::Error>()).is_some_and(|it| it.kind() == ErrorKind::Busy)
+}
+
+/// `mirror status` holds a stopped copy's lock for a moment.
+fn open_when_free(path: &Path, options: &FileOptions) -> Result<Replica> {
+    let deadline = rmi::now() + Duration::from_secs(2);
+    loop {
+        match open_with(path, options) {
+            Err(error) if is_busy(&error) && rmi::now() < deadline => {
+                rmi::sleep(Duration::from_millis(5));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// After a failed sync, the page cache keeps data that is not on the disk and never will be.
@@ -103,7 +128,7 @@ fn drop_cache(path: &Path) -> std::io::Result<()> {
 /// A file of format 1 grows, to make room for its checksums.
 pub fn open(path: &Path, direct: bool) -> Result<Replica> {
     let options = options().direct(direct);
-    let replica = open_with(path, &options)?;
+    let replica = open_when_free(path, &options)?;
     let Some(size) = replica.room_needed() else {
         return Ok(replica);
     };
@@ -114,5 +139,5 @@ pub fn open(path: &Path, direct: bool) -> Result<Replica> {
     }
     grow(path, size)?;
     drop(replica);
-    open_with(path, &options)
+    open_when_free(path, &options)
 }

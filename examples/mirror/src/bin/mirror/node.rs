@@ -22,7 +22,7 @@ pub struct Options {
     /// Where the other node listens
     #[arg(long, value_name = "HOST:PORT")]
     peer: String,
-    /// A secret of 16 bytes or more that both nodes have; needed beyond loopback. If the file is
+    /// A secret of 16 bytes or more that both nodes have; needed beyond loopback, or between two users. If the file is
     /// UTF-8, a byte-order mark and white space at its ends do not count
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
@@ -81,7 +81,11 @@ impl Options {
         }
         let node = node
             .peer_timeout(settings.timeout)
-            .build(&rmi::Handle::current())?;
+            .build(&rmi::Handle::current())
+            .with_context(|| match self.key_file {
+                Some(_) => "could not start the node",
+                None => "could not start the node, which has no `--key-file`",
+            })?;
 
         let place = Place {
             disk: self.disk.clone(),
