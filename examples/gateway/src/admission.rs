@@ -69,9 +69,11 @@ impl Admission {
                 check_call(params, change, &users).map_err(|error| format!("{error:#}").into())
             });
         }
-        Ok(builder.rpc_guard("nvmf_subsystem_add_listener", |params| {
-            Ok(limit_discovery(params)?)
-        }))
+        Ok(builder
+            .rpc_guard("nvmf_subsystem_add_listener", |it| Ok(limit_discovery(it)?))
+            .rpc_guard("nvmf_subsystem_remove_listener", |it| {
+                Ok(close_unused_discovery(it)?)
+            }))
     }
 
     /// Refuses a volume that could not be exported, before its image is touched.
@@ -92,10 +94,19 @@ fn check_call(params: &Value, change: Change, users: &Arc<LocalUsers>) -> Result
     let Some(mut subsystem) = Subsystem::find(nqn, params["tgt_name"].as_str())? else {
         return Ok(());
     };
-    if nqn == DISCOVERY {
-        return Ok(());
-    }
     change(&mut subsystem, params).context("invalid parameters")?;
+    if nqn != DISCOVERY {
+        check_hosts(&subsystem, nqn)?;
+    }
+    // A connection to a discovery listener can stay open, and later ask for a volume on that port.
+    if subsystem.listen_addresses.iter().any(Address::is_tcp) {
+        let users = Arc::clone(users);
+        spdk::filter_nvme_tcp(move |local, peer| admits(&users, local, peer))?;
+    }
+    Ok(())
+}
+
+fn check_hosts(subsystem: &Subsystem, nqn: &str) -> Result<()> {
     let addresses = &subsystem.listen_addresses;
     if let Some(exposure) = exposure(addresses, &subsystem.hosts) {
         bail!(
@@ -110,10 +121,6 @@ fn check_call(params: &Value, change: Change, users: &Arc<LocalUsers>) -> Result
             "anyone who reaches {address} could use {nqn}; list its hosts, with secrets; {OPT_OUT}"
         );
     }
-    if addresses.iter().any(Address::is_tcp) {
-        let users = Arc::clone(users);
-        spdk::filter_nvme_tcp(move |local, peer| admits(&users, local, peer))?;
-    }
     Ok(())
 }
 
@@ -122,13 +129,30 @@ fn check_call(params: &Value, change: Change, users: &Arc<LocalUsers>) -> Result
 fn limit_discovery(listener: &Value) -> Result<()> {
     let target = listener["tgt_name"].as_str();
     if Subsystem::find(DISCOVERY, target)?.is_some_and(|it| it.listen_addresses.is_empty()) {
-        let is_wanted = listener["nqn"] == DISCOVERY;
-        let mut params = json!({ "nqn": DISCOVERY, "allow_any_host": is_wanted });
-        if let Some(target) = target {
-            params["tgt_name"] = json!(target);
-        }
-        call("nvmf_subsystem_allow_any_host", params)?;
+        set_discovery_open(target, listener["nqn"] == DISCOVERY)?;
     }
+    Ok(())
+}
+
+/// Closes the discovery service again if `listener`, which is being removed, is its last.
+fn close_unused_discovery(listener: &Value) -> Result<()> {
+    let target = listener["tgt_name"].as_str();
+    if listener["nqn"] == DISCOVERY
+        && let Ok(removed) = Address::deserialize(&listener["listen_address"])
+        && let Some(discovery) = Subsystem::find(DISCOVERY, target)?
+        && matches!(&discovery.listen_addresses[..], [last] if last.is_same_as(&removed))
+    {
+        set_discovery_open(target, false)?;
+    }
+    Ok(())
+}
+
+fn set_discovery_open(target: Option<&str>, is_open: bool) -> Result<()> {
+    let mut params = json!({ "nqn": DISCOVERY, "allow_any_host": is_open });
+    if let Some(target) = target {
+        params["tgt_name"] = json!(target);
+    }
+    call("nvmf_subsystem_allow_any_host", params)?;
     Ok(())
 }
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -77,6 +78,8 @@ pub struct Cluster {
     source: PathBuf,
     configuration: File,
     _keys: Vec<File>,
+    /// The `fsid` that every connection must find. The first one sets it.
+    id: OnceLock<String>,
 }
 
 impl Cluster {
@@ -118,20 +121,36 @@ impl Cluster {
             source,
             configuration,
             _keys: keys,
+            id: OnceLock::new(),
         })
+    }
+
+    /// Makes connections fail unless they reach the cluster that `other` has reached.
+    pub(crate) fn require_same_as(&mut self, other: &Self) {
+        self.id = other.id.clone();
     }
 
     /// Opens `POOL/IMAGE` over a connection of its own, checks it, and gives it to `f`. Blocks.
     pub fn with_image<R>(&self, name: &str, f: impl FnOnce(&Image<'_>) -> Result<R>) -> Result<R> {
         let (pool, image) = split(name)?;
         let client = new_client(&self.user, &path_of(&self.configuration), &SHARED_SETTINGS)?;
+        let has_monitors = !client.get("mon_host")?.is_empty();
         let connection = client.connect().map_err(|error| {
             let advice = match error.kind() {
+                _ if !has_monitors => "it has no `mon_host`",
                 ErrorKind::TimedOut => "no monitor answers",
                 _ => "does its keyring have that user's key?",
             };
             anyhow::Error::new(error).context(format!("{}; {advice}", self.unreachable()))
         })?;
+        let found = connection.cluster_id()?;
+        let served = self.id.get_or_init(|| found.clone());
+        ensure!(
+            found == *served,
+            "{} now names the cluster {found}, but the gateway serves {served}; to change \
+             clusters, restart the gateway",
+            self.source.display()
+        );
         let image = connection
             .open(pool, image)
             .with_context(|| format!("could not open {name}; does `rbd info` find it?"))?;
@@ -179,8 +198,12 @@ fn new_client(user: &str, configuration: &Path, settings: &[(&str, &str)]) -> Re
         let refused = || format!("could not set Ceph's `{name}`");
         client.set(name, value).with_context(refused)?;
     }
-    client.read_configuration(configuration)?;
-    Ok(client)
+    match client.read_configuration(configuration) {
+        Err(error) if error.kind() == ErrorKind::InvalidInput => {
+            bail!("it is not a Ceph configuration, with sections and `name = value` lines")
+        }
+        read => Ok(read.map(|()| client)?),
+    }
 }
 
 fn file_in_memory() -> Result<File> {

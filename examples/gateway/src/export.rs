@@ -73,6 +73,13 @@ impl Subsystem {
 }
 
 impl Address {
+    /// Compares as SPDK does.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.trtype.eq_ignore_ascii_case(&other.trtype)
+            && self.traddr.eq_ignore_ascii_case(&other.traddr)
+            && self.trsvcid.eq_ignore_ascii_case(&other.trsvcid)
+    }
+
     pub fn is_tcp(&self) -> bool {
         self.trtype.eq_ignore_ascii_case("tcp")
     }

@@ -56,6 +56,7 @@ functions! {
     rados_conf_set(Handle, Text, Text) -> c_int;
     rados_connect(Handle) -> c_int;
     rados_shutdown(Handle);
+    rados_cluster_fsid(Handle, *mut u8, usize) -> c_int;
     rados_ioctx_create(Handle, Text, *mut Handle) -> c_int;
     rados_ioctx_destroy(Handle);
     rbd_open(Handle, Text, *mut Handle, Text) -> c_int;
@@ -136,6 +137,17 @@ impl Drop for Client {
 pub struct Connection(Client);
 
 impl Connection {
+    /// The cluster's `fsid`, as its monitors give it.
+    pub fn cluster_id(&self) -> io::Result<String> {
+        let (client, mut id) = (&self.0, [0; 64]);
+        // SAFETY: the client is connected, and it writes no more than the length that it is given.
+        check(unsafe {
+            (client.library.rados_cluster_fsid)(client.raw, id.as_mut_ptr(), id.len())
+        })?;
+        let id = CStr::from_bytes_until_nul(&id).map_err(io::Error::other)?;
+        Ok(id.to_string_lossy().into_owned())
+    }
+
     pub fn open(&self, pool: &str, image: &str) -> io::Result<Image<'_>> {
         let (library, pool, name) = (self.0.library, CString::new(pool)?, CString::new(image)?);
         let (mut context, mut raw) = (ptr::null_mut(), ptr::null_mut());

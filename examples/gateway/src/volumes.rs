@@ -231,7 +231,10 @@ impl Gateway {
             .iter()
             .map(|(host, path)| Ok((volume.secret_name(host), HostSecret::read(path)?)))
             .collect::<Result<Vec<_>>>()?;
-        let cluster = blocking(|| Cluster::new(&self.ceph))?;
+        let mut cluster = blocking(|| Cluster::new(&self.ceph))?;
+        if let Some(served) = &state.cluster {
+            cluster.require_same_as(served);
+        }
         // SPDK waits for Ceph on its first reactor. A cluster that hangs stops the call here instead.
         blocking(|| {
             cluster.with_image(image, |image| {

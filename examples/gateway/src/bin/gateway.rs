@@ -158,7 +158,7 @@ fn ask(socket: &Path, mut request: Value) -> Result<()> {
     let mut stream = UnixStream::connect(socket).with_context(absent)?;
     stream.write_all(request.to_string().as_bytes())?;
     let reply = Value::deserialize(&mut serde_json::Deserializer::from_reader(stream))
-        .with_context(absent)?;
+        .context("the gateway stopped before it answered; the call may have taken effect")?;
     match (&reply["result"], reply["error"]["message"].as_str()) {
         (_, Some(message)) => bail!("{message}"),
         (Value::Bool(_), _) => Ok(()),

@@ -98,9 +98,21 @@ fn only_a_private_keyring_with_the_right_key_reaches_ceph(
         assert_mentions(&message, &[cause]);
         shown += &message;
     }
+    place.run("cp ceph/ceph.conf good.conf");
+    for (wrong, cause) in [
+        ("secret", "not a Ceph configuration"),
+        ("good.keyring", "has no `mon_host`"),
+    ] {
+        place.run(&format!(
+            "chmod 600 ceph/ceph.conf; cp {wrong} ceph/ceph.conf"
+        ));
+        let message = gateway.add("rbd/a", "--key-file key --secret-file secret");
+        assert_mentions(message.as_ref().unwrap_err(), &[cause]);
+        shown += &message.unwrap_err();
+    }
     // The configuration can hold the key itself.
     place.run(
-        "cp ceph/ceph.conf good.conf; chmod 644 ceph/ceph.conf
+        "cp good.conf ceph/ceph.conf; chmod 644 ceph/ceph.conf
          sed -n '1p; s/.*key =/key =/p' good.keyring >>ceph/ceph.conf",
     );
     let message = gateway.add("rbd/a", "--key-file key --secret-file secret");
@@ -186,6 +198,11 @@ fn discovery_is_closed_until_it_is_asked_for(place: &Place) {
     ));
     // It asks under a random NQN, which has no volumes.
     assert!(discover().unwrap().is_empty());
+    let remove = format!("{RPC} nvmf_subsystem_remove_listener discovery -t tcp -a 192.0.2.1");
+    place.run(&format!("! {remove} -s 4421"));
+    assert!(discover().is_ok());
+    place.run(&format!("{remove} -s 4420"));
+    assert!(discover().is_err());
 }
 
 fn spdks_methods_let_no_stranger_in(place: &Place) -> String {
@@ -273,6 +290,15 @@ fn needs_root_to_see_other_users_refused_on_loopback() {
         "method": "bdev_null_create", "params": { "name": "old", "num_blocks": 16, "block_size": 4096 },
     });
     fs::write(place.path("saved.json"), saved.to_string()).unwrap();
+    // A connection to this listener could stay, and later ask for a volume on the same port.
+    let discovery = json!({ "subsystems": [{ "subsystem": "nvmf", "config": [
+        { "method": "nvmf_create_transport", "params": { "trtype": "TCP" } },
+        { "method": "nvmf_subsystem_add_listener", "params": {
+            "nqn": "nqn.2014-08.org.nvmexpress.discovery",
+            "listen_address": { "trtype": "TCP", "traddr": "127.0.0.1", "trsvcid": port.to_string() },
+        } },
+    ] }] });
+    fs::write(place.path("discovery.json"), discovery.to_string()).unwrap();
     place.run("mkdir ceph; : >ceph/ceph.conf");
     // It sends NVMe/TCP's opening request, whose answer has 128 bytes.
     let is_answered = |uid: u32| {
@@ -285,12 +311,14 @@ fn needs_root_to_see_other_users_refused_on_loopback() {
         assert_mentions(&output, &["connected"]);
         output.contains("128")
     };
-    for (options, expected) in [
-        ("", [true, false, false]),
-        ("--allow-user 4001", [true, true, false]),
-        ("--allow-unauthenticated", [true, true, true]),
+    for (options, file, expected) in [
+        ("", "saved", [true, false, false]),
+        ("", "discovery", [true, false, false]),
+        ("--allow-user 4001", "saved", [true, true, false]),
+        ("--allow-unauthenticated", "saved", [true, true, true]),
     ] {
-        let mut gateway = Gateway::start(&place, 0, loopback(port), options, "-c saved.json");
+        let config = format!("-c {file}.json");
+        let mut gateway = Gateway::start(&place, 0, loopback(port), options, &config);
         assert_eq!([0, 4001, 4002].map(is_answered), expected, "{options}");
         gateway.process.stop();
         assert_eq!(

@@ -1,8 +1,11 @@
 //! Volumes on a Ceph cluster, served on loopback.
 
+use std::io::Read;
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::{fs, thread};
 
+use rmi::block::DeviceId;
 use rmi::spdk::{Bdev, rpc};
 use rmi_testkit::eventually;
 use rmi_testkit::process::{Place, assert_mentions, free_port};
@@ -43,6 +46,36 @@ fn needs_ceph_for_volumes_and_their_images() {
     formatting::a_paused_format_blocks_no_other_and_cannot_overwrite_it(&place);
     formatting::data_anywhere_in_an_image_or_its_parent_stops_a_format(&place);
     a_paused_osd_stalls_only_its_own_requests(&place);
+}
+
+/// Otherwise an image would be checked and formatted there, and its namesake here would be served.
+fn another_cluster_is_refused(place: &Place, gateway: &Gateway<'_>) {
+    let (address, id) = (format!("v2:127.0.0.1:{}", free_port()), DeviceId::random());
+    place.run(&format!(
+        r#"mkdir second; cp ceph/ceph.conf good.conf
+           sed "s/^fsid.*/fsid = {id}/; s/v2:.*/{address}/; /^mon_data =/s,=.*,= $PWD/second/mon," \
+             good.conf >ceph/ceph.conf
+           monmaptool --create --fsid {id} --addv a '[{address}]' second/map
+           ceph-mon -c ceph/ceph.conf --mkfs --id a --monmap second/map --keyring ceph/keyrings"#
+    ));
+    let _monitor = place.serve_as(
+        "second/log",
+        "echo; exec ceph-mon -c ceph/ceph.conf --foreground --id a --keyring second/mon/keyring",
+    );
+    let message = gateway.add("rbd/c", "--key-file key --format").unwrap_err();
+    assert_mentions(&message, &[&id.to_string(), "restart the gateway"]);
+    place.run("cp good.conf ceph/ceph.conf");
+}
+
+#[test]
+fn a_gateway_that_dies_in_a_call_is_not_called_absent() {
+    let place = place(60);
+    let listener = UnixListener::bind(place.run("printf %s \"$SOCKETS/0\"")).unwrap();
+    thread::spawn(move || listener.accept().unwrap().0.read(&mut [0; 4096]));
+    let output = place.try_run("\"$RMI\" -r \"$SOCKETS/0\" remove a");
+    assert_eq!(output.status.code(), Some(1));
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_mentions(&message, &["may have taken effect"]);
 }
 
 fn volumes_come_go_and_outlive_their_gateway(place: &Place) {
@@ -88,6 +121,7 @@ fn volumes_come_go_and_outlive_their_gateway(place: &Place) {
         assert!(gateway.connect("b", HOST).is_err() && gateway.command("remove b").is_err());
         gateway.add("other/b", "--key-file key").unwrap();
     });
+    another_cluster_is_refused(place, &gateway);
     assert_one_unpinned_connection(&gateway);
     let listed = gateway.command("list").unwrap();
     shown += &place.run(&format!(
