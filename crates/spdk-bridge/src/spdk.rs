@@ -9,7 +9,7 @@ use rmi_sync::queue;
 
 use crate::host::host;
 use crate::lock::Locked;
-use crate::{Error, SpdkBuilder, dispatch, env, export, framework, handles, rpc};
+use crate::{Error, SpdkBuilder, dispatch, env, export, framework, handles, nvme, rpc};
 
 const DROP_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -102,11 +102,18 @@ impl Spdk {
             std::mem::forget(runtime);
             return outcome;
         }
-        let stopped = runtime.shutdown(timeout.saturating_sub(now() - began));
+        let left = || timeout.saturating_sub(now() - began);
+        let stopped = runtime.shutdown(left());
+        // A detachment uses SPDK's memory, which the process unmaps at its exit.
+        let is_detached = nvme::wait_for_detachments(left());
         let failures = export::FAILED_FLUSHES.locked().clone();
         match handles::open() {
             _ if !failures.is_empty() => Err(Error::FlushFailed { failures }),
             open if !open.is_empty() => Err(Error::Leaked { open }),
+            open if !is_detached => Err(Error::ShutdownTimedOut {
+                step: "NVMe controllers to detach",
+                open,
+            }),
             _ => {
                 // From one of its own threads, the runtime has only begun to stop.
                 env::IS_IN_USE.store(stopped.is_err() || Handle::try_current().is_some(), SeqCst);

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rmi::Handle;
 use rmi::block::{BlockDevice, Error, ErrorKind};
 use rmi::io::IoBuf;
-use rmi::spdk::Bdev;
 use rmi::spdk::nvme::{ConnectOptions, Controller};
+use rmi::spdk::{Bdev, Spdk};
 use rmi_testkit::process::{Place, Served, Signal, free_port};
 use serde_json::{Value, json};
 
@@ -172,4 +172,33 @@ fn needs_tools_to_freeze_a_target_whose_requests_then_fail() {
             assert_mentions(Returned::by(&disk).1, &["connection to it was lost"]);
         },
     );
+}
+
+/// How many connections to `listener` their clients hold open.
+fn connections_to(listener: &Value) -> usize {
+    let port: u16 = listener["trsvcid"].as_str().unwrap().parse().unwrap();
+    let peer_and_state = format!("0100007F:{port:04X} 01 ");
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    table.matches(&peer_and_state).count()
+}
+
+/// SPDK's memory is unmapped at the exit that follows a clean shutdown.
+#[test]
+#[ignore = "needs spdk_tgt; scripts/test runs it"]
+fn needs_tools_to_see_a_shutdown_wait_for_a_detachment() {
+    rmi_testkit::alone(|| {
+        let place = Place::new(env!("CARGO_TARGET_TMPDIR"), "", Duration::from_secs(120));
+        let (target, [listener, _]) = start_target(&place);
+        let spdk = Spdk::builder().pci(false).huge_pages(false);
+        let spdk = spdk.runtime(builder(1)).start().unwrap();
+        spdk.block_on(|| {
+            let controller = Controller::connect_with(&address_at(&listener), IMPATIENT).unwrap();
+            assert!(connections_to(&listener) > 0);
+            target.signal(Signal::STOP);
+            rmi::raw::in_scheduler_context(|| drop(controller));
+        });
+        spdk.shutdown(Duration::from_secs(60)).unwrap();
+        assert_eq!(connections_to(&listener), 0);
+        target.signal(Signal::CONT);
+    });
 }

@@ -1,12 +1,14 @@
 //! What a `Controller` and its namespaces share, and the start of its admin thread.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use rmi_block::block::{Error, ErrorKind, Result};
+use rmi_runtime::now;
 use rmi_sync::oneshot::{Reader, oneshot};
+use rmi_sync::queue::{RecvTimeoutError, TryRecvError};
 
 use super::admin::{Admin, Attached};
 use super::claim::Claim;
@@ -14,6 +16,7 @@ use super::health::Health;
 use crate::framework;
 use crate::handles::Listing;
 use crate::host::host;
+use crate::lock::Locked;
 use crate::log::Mark;
 
 pub(super) struct Attachment {
@@ -84,7 +87,23 @@ impl Drop for Attachment {
             drop(handle);
             if rmi_runtime::raw::may_park() {
                 let _ = gone.read();
+            } else {
+                let mut detaching = DETACHING.locked();
+                detaching.retain(|gone| gone.try_read() == Err(TryRecvError::Empty));
+                detaching.push(gone);
             }
         }
     }
+}
+
+/// The ends of the admin threads whose last handle was dropped where it could not wait for them.
+static DETACHING: Mutex<Vec<Reader<()>>> = Mutex::new(Vec::new());
+
+/// Parks until every dropped controller is detached, and returns false if `timeout` ends first.
+pub(crate) fn wait_for_detachments(timeout: Duration) -> bool {
+    let began = now();
+    let detaching = std::mem::take(&mut *DETACHING.locked());
+    detaching.iter().all(|gone| {
+        gone.read_timeout(timeout.saturating_sub(now() - began)) != Err(RecvTimeoutError::Timeout)
+    })
 }

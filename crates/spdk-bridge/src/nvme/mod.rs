@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use attachment::Attachment;
+pub(crate) use attachment::wait_for_detachments;
 pub(crate) use bdevs::{check_attach, give_bdevs_a_timeout};
 pub use identity::{Identity, NamespaceIdentity};
 pub use namespace::Namespace;
