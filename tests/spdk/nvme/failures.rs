@@ -195,7 +195,7 @@ fn needs_tools_to_see_a_shutdown_wait_for_a_detachment() {
             let controller = Controller::connect_with(&address_at(&listener), IMPATIENT).unwrap();
             assert!(connections_to(&listener) > 0);
             target.signal(Signal::STOP);
-            rmi::raw::in_scheduler_context(|| drop(controller));
+            rmi_runtime::raw::in_scheduler_context(|| drop(controller));
         });
         spdk.shutdown(Duration::from_secs(60)).unwrap();
         assert_eq!(connections_to(&listener), 0);

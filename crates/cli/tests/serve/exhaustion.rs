@@ -126,8 +126,15 @@ fn under_any_limit_on_address_space_it_serves_or_exits_and_says_why() {
         assert!(outcome.is_ok(), "with {mebibytes} MiB");
         true
     };
+    // Below this, a shared library can crash in its constructor, before any of the program runs.
+    let loads_within = |mebibytes: &u32| {
+        let script = format!("ulimit -v {}; exec '{RMI}' --version", mebibytes << 10);
+        let output = Command::new("sh").args(["-c", &script]).output();
+        output.unwrap().status.success()
+    };
     let least = (32..1024)
         .step_by(6)
+        .skip_while(|limit| !loads_within(limit))
         .find(|&limit| serves_within(limit))
         .unwrap();
     assert!(least > 32);
