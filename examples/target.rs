@@ -21,6 +21,7 @@ struct Create {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Delete {
     name: String,
 }

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use rmi::spdk::{self, SpdkBuilder};
 use rustix::fs::Mode;
@@ -135,7 +136,7 @@ fn the_socket_is_its_owners_and_speaks_as_spdks_does() {
         |builder| builder,
         |socket| {
             let mode = socket.metadata().unwrap().permissions().mode();
-            assert_eq!(mode & 0o777, 0o600);
+            assert_eq!(mode & 0o7777, 0o1600);
 
             // Each call needs the one before it.
             let disk = json!({ "name": "0", "num_blocks": 8, "block_size": 512 });
@@ -177,6 +178,7 @@ fn with_guard(builder: SpdkBuilder) -> SpdkBuilder {
         if spdk::rpc::call::<Vec<Value>>("bdev_get_bdevs", &())?.len() == 1 {
             return Err("one is enough".into());
         }
+        rmi::sleep(Duration::from_millis(20));
         params["block_size"] = 4096.into();
         Ok(())
     })
@@ -193,6 +195,42 @@ fn a_guard_changes_or_refuses_a_call_from_the_socket_and_from_inside() {
         let error = spdk::rpc::call::<Value>("bdev_null_create", &disk("b")).unwrap_err();
         assert_mentions(error, &["one is enough"]);
     });
+}
+
+#[test]
+fn guarded_calls_from_two_clients_do_not_both_pass_on_the_same_state() {
+    run_with_socket(with_guard, |socket| {
+        let create = |name| {
+            let disk = json!({ "name": name, "num_blocks": 8 });
+            ask(socket, "bdev_null_create", &disk)
+        };
+        std::thread::scope(|scope| {
+            for name in ["a", "b", "c", "d"] {
+                scope.spawn(move || create(name));
+            }
+        });
+        assert_eq!(get("bdev_get_bdevs").as_array().unwrap().len(), 1);
+    });
+}
+
+#[test]
+fn more_calls_than_the_pool_has_threads_are_each_answered() {
+    run_with_socket(
+        |builder| {
+            let builder = builder.runtime(crate::support::builder(2).max_threads(64));
+            builder.rpc_method("nothing", |(): ()| Ok(()))
+        },
+        |socket| {
+            let call = r#"{"jsonrpc":"2.0","id":1,"method":"nothing"}"#;
+            let replies = send(socket, &call.repeat(200), 200);
+            let is_done = |it: &&Value| it["error"].is_null();
+            assert!(replies.iter().filter(is_done).count() >= 16);
+            for refused in replies.iter().filter(|it| !is_done(it)) {
+                assert_mentions(refused, &["16 calls are in progress"]);
+            }
+            assert!(is_done(&&send(socket, call, 1)[0]));
+        },
+    );
 }
 
 #[test]

@@ -141,8 +141,8 @@ impl SpdkBuilder {
     /// configuration file or [`rpc::call`].
     ///
     /// `check` gets the parameters, which are null if there are none, and may change them. Its error
-    /// refuses the call. It may park, and may call other methods. The start fails if there is no
-    /// such method.
+    /// refuses the call. It may park, and may call other methods. Guarded calls from the socket run
+    /// one at a time. The start fails if there is no such method.
     pub fn rpc_guard(
         mut self,
         method: impl Into<String>,

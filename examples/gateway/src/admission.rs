@@ -89,11 +89,9 @@ impl Admission {
 }
 
 fn check_call(params: &Value, change: Change, users: &Arc<LocalUsers>) -> Result<()> {
-    // SPDK refuses a call that names no subsystem of its own.
     let nqn = params["nqn"].as_str().unwrap_or_default();
-    let Some(mut subsystem) = Subsystem::find(nqn, params["tgt_name"].as_str())? else {
-        return Ok(());
-    };
+    let mut subsystem = Subsystem::find(nqn, params["tgt_name"].as_str())?
+        .with_context(|| format!("there is no subsystem `{nqn}`"))?;
     change(&mut subsystem, params).context("invalid parameters")?;
     if nqn != DISCOVERY {
         check_hosts(&subsystem, nqn)?;

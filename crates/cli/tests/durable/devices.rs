@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use rmi::Handle;
 use rmi::block::{
     BlockDevice, DeviceId, Durability, ErrorKind, Fault, FaultyDevice, Info, MemoryDevice,
     Operation, Result, WriteOptions, ZeroOptions,
@@ -24,7 +25,7 @@ fn with_spdk(test: impl FnOnce()) {
     with_reactors(|_| test());
 }
 
-fn with_reactors(test: impl FnOnce(&rmi::Handle)) {
+fn with_reactors(test: impl FnOnce(&Handle)) {
     rmi_testkit::alone(|| {
         let spdk = Spdk::builder()
             .pci(false)
@@ -261,6 +262,28 @@ struct SlowMap {
     is_holding: AtomicBool,
 }
 
+impl SlowMap {
+    /// Registers the bdev `base`, with the volume `store/thin`.
+    fn with_store() -> Arc<Self> {
+        let memory = MemoryDevice::new(16 << 20, BLOCK as u32).unwrap();
+        let base = Arc::new(Self {
+            device: FaultyDevice::new(memory, 1),
+            is_armed: AtomicBool::new(false),
+            is_holding: AtomicBool::new(false),
+        });
+        let registration = Registration::new("base");
+        registration.register(Arc::clone(&base)).unwrap();
+        apply(lvol("store", "base"));
+        base
+    }
+
+    fn wait_until_holding(&self) {
+        while !self.is_holding.load(SeqCst) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
 impl BlockDevice for SlowMap {
     fn info(&self) -> Info {
         self.device.info()
@@ -287,22 +310,12 @@ impl BlockDevice for SlowMap {
 #[test]
 fn a_write_to_a_cluster_that_another_is_allocating_is_durable_only_with_the_map() {
     with_spdk(|| {
-        let memory = MemoryDevice::new(16 << 20, BLOCK as u32).unwrap();
-        let base = Arc::new(SlowMap {
-            device: FaultyDevice::new(memory, 1),
-            is_armed: AtomicBool::new(false),
-            is_holding: AtomicBool::new(false),
-        });
-        let registration = Registration::new("base");
-        registration.register(Arc::clone(&base)).unwrap();
-        apply(lvol("store", "base"));
+        let base = SlowMap::with_store();
         let exports = export(&["store/thin"]);
         let (mut first, mut second) = (Host::connect(exports.nvme), Host::connect(exports.nvme));
         base.is_armed.store(true, SeqCst);
         let allocating = thread::spawn(move || first.write(0, 0, 1, false).unwrap());
-        while !base.is_holding.load(SeqCst) {
-            thread::sleep(Duration::from_millis(1));
-        }
+        base.wait_until_holding();
         second.write(0, 2, 7, true).unwrap();
         let bytes = medium(&base.device);
         allocating.join().unwrap();
@@ -313,6 +326,80 @@ fn a_write_to_a_cluster_that_another_is_allocating_is_durable_only_with_the_map(
         let (volume, mut found) = (Bdev::open("store/thin").unwrap(), IoBuf::new(LEN));
         volume.read(LEN as u64, found.bufs_mut()).unwrap();
         assert!(found.iter().all(|&it| it == 7));
+    });
+}
+
+/// Starts `first`, and then `second` on the given reactor while the map's write is held up. Returns
+/// the first byte of each cluster after a flush and a power cut. Clusters 0 and 1 begin with 1.
+fn after_overlapping(first: fn(&Bdev), reactor: usize, second: fn(&Bdev), rt: &Handle) -> [u8; 4] {
+    let base = SlowMap::with_store();
+    let volume = Arc::new(Bdev::open("store/thin").unwrap());
+    (0..2).for_each(|cluster| fill(&volume, cluster, 1));
+    base.is_armed.store(true, SeqCst);
+    let start = |reactor, change: fn(&Bdev)| {
+        let volume = Arc::clone(&volume);
+        rt.spawn_on(reactor, move || change(&volume))
+    };
+    let first = start(0, first);
+    base.wait_until_holding();
+    start(reactor, second).join().unwrap();
+    first.join().unwrap();
+    volume.flush().unwrap();
+    let bytes = medium(&base.device);
+    drop(volume);
+    spdk::unregister("base").unwrap();
+
+    recover(&bytes);
+    let (volume, mut found) = (Bdev::open("store/thin").unwrap(), IoBuf::new(LEN));
+    [0, 1, 2, 3].map(|cluster| {
+        volume.read(cluster << 20, found.bufs_mut()).unwrap();
+        found[0]
+    })
+}
+
+fn fill(volume: &Bdev, cluster: u64, byte: u8) {
+    let mut data = IoBuf::new(LEN);
+    data.fill(byte);
+    let options = WriteOptions::new();
+    volume.write(cluster << 20, data.bufs(), options).unwrap();
+}
+
+#[test]
+fn clusters_that_two_reactors_allocate_at_once_both_stay_in_the_map() {
+    with_reactors(|rt| {
+        let found = after_overlapping(|it| fill(it, 2, 2), 1, |it| fill(it, 3, 3), rt);
+        assert_eq!(found, [1, 1, 2, 3]);
+    });
+}
+
+#[test]
+fn a_cluster_that_is_allocated_during_a_discard_stays_in_the_map() {
+    with_reactors(|rt| {
+        let discard = |it: &Bdev| it.discard(0, 1 << 20).unwrap();
+        let found = after_overlapping(discard, 0, |it| fill(it, 3, 3), rt);
+        assert_eq!(found, [0, 1, 0, 3]);
+    });
+}
+
+#[test]
+fn a_rebuilt_member_has_its_data_on_the_medium_without_a_flush() {
+    with_spdk(|| {
+        let [_kept, rebuilt] = ["a", "b"].map(faulty);
+        apply([
+            raid("pair", "raid1", &["a", "b"]),
+            ("bdev_raid_remove_base_bdev", json!({ "name": "b" })),
+        ]);
+        let pair = Bdev::open("pair").unwrap();
+        fill(&pair, 15, 7);
+        pair.flush().unwrap();
+        let member = json!({ "raid_bdev": "pair", "base_bdev": "b" });
+        apply([("bdev_raid_add_base_bdev", member)]);
+        let state = || try_call(("bdev_raid_get_bdevs", json!({ "category": "all" }))).unwrap();
+        let is_whole = |it: &Value| it["num_base_bdevs_operational"] == 2;
+        while !is_whole(&state()[0]) || state()[0]["process"].is_object() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(medium(&rebuilt)[15 << 20], 7);
     });
 }
 

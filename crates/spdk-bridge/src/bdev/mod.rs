@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 pub(crate) use descriptor::Descriptor;
 pub(crate) use durable::{
-    adopt_after, check_export, forced_request, keep_write_cache_on, on_examine, stores_own_request,
+    adopt_after, check_export, forced_request, keep_write_cache_on, modules_own_request,
+    on_examine, while_replacing_a_map,
 };
 use rmi_block::block::Result;
 

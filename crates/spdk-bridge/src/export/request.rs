@@ -14,7 +14,7 @@ use rmi_runtime::{Builder, CancelToken};
 
 use super::module::Export;
 use super::queue::Queue;
-use crate::bdev::{forced_request, stores_own_request};
+use crate::bdev::{forced_request, modules_own_request};
 use crate::guest::Thread;
 use crate::host::here;
 use crate::sys;
@@ -57,7 +57,7 @@ pub(super) unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io
             place: None,
             failure: None,
             is_forced: forced_request(io).is_some()
-                || has_cache && stores_own_request(io).is_some(),
+                || has_cache && modules_own_request(io).is_some(),
         });
         match u32::from((*io).type_) {
             sys::SPDK_BDEV_IO_TYPE_READ => {

@@ -25,6 +25,7 @@ const UNAVAILABLE: &[&str] = &[
 const SKIPPED: &[&str] = &["scheduler_set_options", "fsdev_set_opts"];
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Kill {
     sig_name: String,
 }

@@ -24,6 +24,8 @@ const HOOKS: &[(&str, Hook)] = &[
     ("bdev_aio_create", crate::bdev::adopt_after),
     ("bdev_lvol_create_lvstore", crate::bdev::adopt_after),
     ("bdev_uring_create", crate::bdev::adopt_after),
+    ("bdev_lvol_resize", crate::bdev::while_replacing_a_map),
+    ("bdev_lvol_snapshot", crate::bdev::while_replacing_a_map),
     ("bdev_raid_add_base_bdev", crate::bdev::check_export),
     ("iscsi_create_target_node", crate::bdev::check_export),
     ("iscsi_target_node_add_lun", crate::bdev::check_export),
@@ -58,6 +60,11 @@ pub(crate) fn install_guards(guards: Vec<Guard>) -> Result<(), Error> {
         return Err(Error::start("guard an RPC method", cause));
     }
     GUARDS.set(guards).map_err(|_| Error::AlreadyStarted)
+}
+
+pub(super) fn is_guarded(method: &str) -> bool {
+    let mut guards = GUARDS.get().into_iter().flatten();
+    guards.any(|guard| guard.method == method)
 }
 
 /// The result's JSON.

@@ -14,10 +14,11 @@ use std::time::Duration;
 use std::{io, mem};
 
 use rmi_runtime::poller::{self, Activity, PollerHandle};
-use rmi_runtime::{Builder, CancelToken};
+use rmi_runtime::{Builder, CancelToken, Handle};
+use rmi_sync::Mutex;
 use rmi_sync::oneshot::{Reader, Writer, oneshot};
 
-use super::hooks::{Call, Fault, Reply};
+use super::hooks::{Call, Fault, Reply, is_guarded};
 use super::methods::{INTERNAL_ERROR, INVALID_PARAMS};
 use super::socket_file::SocketFile;
 use super::sockets::{Route, Visit, is_paused};
@@ -88,6 +89,12 @@ unsafe extern "C" fn on_request(
     if IS_CLOSING.load(SeqCst) {
         return request.answer(Err(Fault::shutting_down()));
     }
+    // Each call has a thread, and the calls must leave enough of those for their own methods.
+    let limit = Handle::current().max_threads().div_ceil(4);
+    if UNANSWERED.load(SeqCst) >= limit {
+        let message = format!("{limit} calls are in progress already; wait for their replies");
+        return request.answer(Err(Fault::new(-libc::EBUSY, message)));
+    }
     // The calls of one connection, as those of a batch, begin in the order that they came.
     let (turn, is_over) = oneshot();
     let previous = TURNS.with_borrow_mut(|turns| turns.insert(connection, is_over));
@@ -116,6 +123,9 @@ fn forward(method: &[u8], params: Vec<u8>, turn: Writer<()>) -> Reply {
         Visit::begin(Route::Forwarded)?,
     );
     (call.written, call.turn) = (written, Some(turn));
+    // What a guard has checked must still hold when its call is carried out.
+    static GUARDED: Mutex<()> = Mutex::new(());
+    let _alone = is_guarded(&call.method).then(|| GUARDED.lock());
     call.run()
 }
 

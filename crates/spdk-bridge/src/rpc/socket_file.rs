@@ -70,7 +70,9 @@ impl SocketFile {
         let handle = File::open(folder.path())?;
         let hidden = format!("/proc/self/fd/{}/rpc", handle.as_raw_fd());
         let server = bind(&hidden)?;
-        fs::set_permissions(&hidden, Permissions::from_mode(0o600))?;
+        // systemd's cleaning of /var/tmp spares a socket that is listed under its path, which this
+        // one is not, or that has the sticky bit.
+        fs::set_permissions(&hidden, Permissions::from_mode(0o1600))?;
         fs::rename(&hidden, &path)?;
         Ok((Self { path, _lock: lock }, server))
     }

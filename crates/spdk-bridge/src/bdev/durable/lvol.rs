@@ -40,7 +40,7 @@ pub(super) fn passing_zeroes_on(submit: impl FnOnce()) {
 /// # Safety
 /// `io` is being submitted to its module, on this thread.
 #[inline]
-pub(crate) unsafe fn stores_own_request(io: Io) -> Option<Io> {
+pub(super) unsafe fn stores_own_request(io: Io) -> Option<Io> {
     // SAFETY: this kind of claim allows one writer, and stays while that has a request in flight.
     // The store's arguments begin with a function's address. A plain buffer has one entry.
     unsafe {

@@ -14,24 +14,27 @@
 //! An extra bdev on top would do the same, but it would show in every listing and saved file, and
 //! cost each request a second trip through the bdev layer. [`stack`] works out what a bdev can
 //! promise, and [`exports`] refuses one that can promise nothing. [`lvol`] keeps a volume's
-//! metadata from reaching the medium before what it describes, and [`drain`] keeps a flush from
-//! overtaking that metadata.
+//! metadata from reaching the medium before what it describes, and [`raid`] does so for a rebuild.
+//! [`allocation`] keeps two changes of a volume's map apart, and [`drain`] keeps a flush from
+//! overtaking one.
 
+mod allocation;
 mod drain;
 mod exports;
 mod file;
 mod fua;
 mod lvol;
 mod origin;
+mod raid;
 mod relay;
 mod shim;
 mod stack;
 
+pub(crate) use allocation::while_replacing_a_map;
 pub(crate) use exports::{adopt_after, check_export, keep_write_cache_on};
-pub(crate) use lvol::stores_own_request;
 pub(crate) use origin::forced_request;
-pub(crate) use shim::on_examine;
 pub(super) use shim::{adopt_all, omit_from_saved_config};
+pub(crate) use shim::{modules_own_request, on_examine};
 pub(super) use stack::{durability, write_unit};
 
 type Io = *mut crate::sys::spdk_bdev_io;

@@ -4,15 +4,16 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::{Arc, Mutex};
 
 use rmi_block::block::Durability;
 
+use super::allocation::{Gate, may_change_the_map};
 use super::file::Syncer;
 use super::stack::Node;
-use super::{Io, drain, fua, lvol, origin, relay};
+use super::{Io, drain, fua, lvol, origin, raid, relay};
 use crate::lock::Locked;
 use crate::{export, sys};
 
@@ -25,8 +26,8 @@ enum Route {
     /// To a module that cuts a length to 32 bits, and for which 0 means the whole disk.
     Scsi,
     File(Syncer),
-    /// To the base, through the descriptor that the module has claimed it with.
-    Base(*mut sys::spdk_bdev_desc),
+    /// To an lvol store's base, through the descriptor that the store has claimed it with.
+    Store(*mut sys::spdk_bdev_desc, Arc<Gate>),
     /// To the bdevs that are below it at the time, of which it can do without this many.
     Members {
         spare: usize,
@@ -64,6 +65,17 @@ unsafe fn table_slot<'a>(bdev: *mut sys::spdk_bdev) -> &'a AtomicPtr<Table> {
     unsafe { AtomicPtr::from_ptr((&raw mut (*bdev).fn_table).cast()) }
 }
 
+/// The request that a module above needs to be durable before it completes, if `io` is that or a part
+/// of it.
+///
+/// # Safety
+/// `io` is being submitted to its module, on this thread.
+#[inline]
+pub(crate) unsafe fn modules_own_request(io: Io) -> Option<Io> {
+    // SAFETY: both ask what this function asks.
+    unsafe { lvol::stores_own_request(io).or_else(|| raid::rebuilds_request(io)) }
+}
+
 unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io: Io) {
     // SAFETY: SPDK found this function in a shim, which outlives its bdev's requests. It passes a
     // request that is in flight, on that request's thread.
@@ -73,17 +85,17 @@ unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io: Io) {
             sys::SPDK_BDEV_IO_TYPE_READ => {}
             sys::SPDK_BDEV_IO_TYPE_FLUSH => return flush(shim, channel, io),
             kind => {
-                let stores = || {
-                    shim.is_durable_on_flush
-                        .then(|| lvol::stores_own_request(io))?
-                };
-                if let Some(forced) = origin::forced_request(io).or_else(stores) {
+                let modules = || shim.is_durable_on_flush.then(|| modules_own_request(io))?;
+                if let Some(forced) = origin::forced_request(io).or_else(modules) {
                     fua::flush_after(forced);
                 }
-                if kind == sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES
-                    && matches!(shim.route, Route::Base(_))
-                {
-                    return lvol::passing_zeroes_on(|| (shim.submit)(channel, io));
+                if let Route::Store(_, gate) = &shim.route {
+                    if may_change_the_map(io) {
+                        return gate.submit(channel, io);
+                    }
+                    if kind == sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES {
+                        return lvol::passing_zeroes_on(|| (shim.submit)(channel, io));
+                    }
                 }
             }
         }
@@ -110,7 +122,7 @@ unsafe fn flush(shim: &Shim, channel: *mut sys::spdk_io_channel, io: Io) {
                 (shim.submit)(channel, io);
             }
             Route::File(syncer) => syncer.flush(io),
-            &Route::Base(base) => {
+            &Route::Store(base, _) => {
                 drain::after_earlier_writes(io, move || relay::flush_base(io, base));
             }
             Route::Members { spare } => relay::flush_members(io, *spare),
@@ -172,7 +184,7 @@ fn route(node: Node, bases: &[Node], is_new: bool) -> Option<Route> {
         }
         "iscsi" => Some(Route::Scsi),
         _ if own.is_some() => own,
-        "lvol" => store_descriptor(*bases.first()?).map(Route::Base),
+        "lvol" => store_descriptor(*bases.first()?).map(|it| Route::Store(it, Gate::of(it))),
         "raid" if node.details()["raid_level"] == "raid5f" => Some(Route::Members { spare: 1 }),
         "bdev_zoned_block" => Some(Route::Members { spare: 0 }),
         // These pass a flush on, but asked their bases before those took any.
