@@ -249,6 +249,15 @@ fn choices_that_cannot_work_say_what_to_change() {
 }
 
 #[test]
+fn a_pool_of_pdus_that_the_caches_would_empty_is_refused() {
+    rmi_testkit::alone(|| {
+        let calls = [("iscsi_set_options", json!({ "pdu_pool_size": 16 }))];
+        let error = start_with(on(2), &calls).unwrap_err();
+        assert_mentions(error, &["`pdu_pool_size` is 16", "at least 768"]);
+    });
+}
+
+#[test]
 fn too_little_memory_says_how_much_is_needed() {
     rmi_testkit::alone(|| {
         let error = on(12).memory(256 << 20).start().unwrap_err();

@@ -255,10 +255,12 @@ fn recover(bytes: &IoBuf) {
     apply([("bdev_wait_for_examine", Value::Null)]);
 }
 
-/// It can hold up the next write to an lvol store's metadata, which is in the first cluster.
+/// It can hold up the next write to an lvol store's metadata, which is in the first cluster, or the
+/// next to its data.
 struct SlowMap {
     device: FaultyDevice<MemoryDevice>,
     is_armed: AtomicBool,
+    holds_a_copy: AtomicBool,
     is_holding: AtomicBool,
 }
 
@@ -269,6 +271,7 @@ impl SlowMap {
         let base = Arc::new(Self {
             device: FaultyDevice::new(memory, 1),
             is_armed: AtomicBool::new(false),
+            holds_a_copy: AtomicBool::new(false),
             is_holding: AtomicBool::new(false),
         });
         let registration = Registration::new("base");
@@ -294,7 +297,9 @@ impl BlockDevice for SlowMap {
     }
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
-        if offset < 1 << 20 && self.is_armed.swap(false, SeqCst) {
+        if offset < 1 << 20 && self.is_armed.swap(false, SeqCst)
+            || offset >= 1 << 20 && self.holds_a_copy.swap(false, SeqCst)
+        {
             self.is_holding.store(true, SeqCst);
             // A correct target answers nothing meanwhile, so there is no event to wait for.
             rmi::sleep(Duration::from_millis(500));
@@ -378,6 +383,40 @@ fn a_cluster_that_is_allocated_during_a_discard_stays_in_the_map() {
         let discard = |it: &Bdev| it.discard(0, 1 << 20).unwrap();
         let found = after_overlapping(discard, 0, |it| fill(it, 3, 3), rt);
         assert_eq!(found, [0, 1, 0, 3]);
+    });
+}
+
+#[test]
+fn a_snapshot_while_a_cluster_is_being_copied_leaves_the_store_whole() {
+    with_reactors(|rt| {
+        let base = SlowMap::with_store();
+        let volume = Arc::new(Bdev::open("store/thin").unwrap());
+        let snapshot = |name: &str| {
+            let params = json!({ "lvol_name": "store/thin", "snapshot_name": name });
+            apply([("bdev_lvol_snapshot", params)]);
+        };
+        fill(&volume, 0, 1);
+        snapshot("first");
+        // This gives the clone a page of its map, which the second snapshot takes away.
+        fill(&volume, 1, 1);
+        base.holds_a_copy.store(true, SeqCst);
+        let writer = Arc::clone(&volume);
+        let copying = rt.spawn_on(1, move || fill(&writer, 0, 2));
+        base.wait_until_holding();
+        snapshot("second");
+        copying.join().unwrap();
+        apply([("bdev_lvol_delete", json!({ "name": "store/first" }))]);
+        volume.flush().unwrap();
+        let bytes = medium(&base.device);
+        drop(volume);
+        spdk::unregister("base").unwrap();
+
+        recover(&bytes);
+        let (volume, mut found) = (Bdev::open("store/thin").unwrap(), IoBuf::new(LEN));
+        for (cluster, byte) in [(0, 2), (1, 1)] {
+            volume.read(cluster << 20, found.bufs_mut()).unwrap();
+            assert_eq!(found[0], byte);
+        }
     });
 }
 

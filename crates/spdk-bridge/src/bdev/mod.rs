@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 pub(crate) use descriptor::Descriptor;
 pub(crate) use durable::{
-    adopt_after, check_export, forced_request, keep_write_cache_on, modules_own_request,
-    on_examine, while_replacing_a_map,
+    adopt_after, between_allocations, check_export, forced_request, keep_write_cache_on,
+    modules_own_request, on_examine,
 };
 use rmi_block::block::Result;
 

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::plan;
 use crate::Error;
-use crate::rpc::{self, Call, Reply};
+use crate::rpc::{self, Call, Fault, Reply};
 use crate::sizing::with_room_for;
 
 const METHOD: &str = "iscsi_set_options";
@@ -31,6 +31,11 @@ pub(crate) fn size_pdu_pool(mut call: Call) -> Reply {
     let is_unchosen = call.params.get(KEY).is_none_or(|it| *it == USUAL);
     if is_unchosen && (call.params.is_object() || call.params.is_null()) {
         call.params[KEY] = wanted()?.into();
+    }
+    let least = CACHED_BY_A_CORE * plan()?.sizing.reactors;
+    if let Some(size) = call.params[KEY].as_u64().filter(|&size| size < least) {
+        let cause = format!("`{KEY}` is {size}, and the reactors' caches need at least {least}");
+        return Err(Fault::new(-libc::EINVAL, cause));
     }
     call.proceed()
         .inspect(|_| IS_CONFIGURED.store(true, SeqCst))

@@ -1,4 +1,4 @@
-//! What SPDK's targets must not promise.
+//! The hooks of RPC methods: what SPDK's targets must not promise, and what must not overlap.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -6,6 +6,7 @@ use std::ffi::c_int;
 use serde_json::Value;
 
 use super::adopt_all;
+use super::shim::volume_of;
 use super::stack::Node;
 use crate::dispatch::on_app_thread;
 use crate::rpc::{Call, Fault, Reply};
@@ -35,6 +36,28 @@ pub(crate) fn adopt_after(call: Call) -> Reply {
         }
     })?;
     Ok(reply)
+}
+
+/// The hook of the RPC methods that change an lvol's map, which must not overlap an allocation. Parks.
+pub(crate) fn between_allocations(call: Call) -> Reply {
+    let is_deletion = call.method == "bdev_lvol_delete";
+    let name = match call.method.as_str() {
+        "bdev_lvol_snapshot" => &call.params["lvol_name"],
+        _ => &call.params["name"],
+    };
+    let volume = on_app_thread(|| {
+        framework::check_running().ok()?;
+        // SAFETY: this is the app thread, and the node does not outlive this closure.
+        let node = unsafe { Node::find(name.as_str()?) }?;
+        // Deleting a snapshot changes its clone's map. Any other deletion waits for the volume's own
+        // writes, which must be able to pass the gate.
+        let is_writable = node.supports(sys::SPDK_BDEV_IO_TYPE_WRITE);
+        volume_of(node).filter(|_| !(is_deletion && is_writable))
+    })?;
+    match volume {
+        Some(volume) => volume.alone(!is_deletion, || call.proceed()),
+        None => call.proceed(),
+    }
 }
 
 /// # Safety

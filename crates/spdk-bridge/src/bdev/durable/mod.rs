@@ -30,8 +30,7 @@ mod relay;
 mod shim;
 mod stack;
 
-pub(crate) use allocation::while_replacing_a_map;
-pub(crate) use exports::{adopt_after, check_export, keep_write_cache_on};
+pub(crate) use exports::{adopt_after, between_allocations, check_export, keep_write_cache_on};
 pub(crate) use origin::forced_request;
 pub(super) use shim::{adopt_all, omit_from_saved_config};
 pub(crate) use shim::{modules_own_request, on_examine};

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
@@ -59,9 +59,17 @@ struct Flush {
     descriptor: Descriptor,
     channel: *mut sys::spdk_io_channel,
     then: Box<dyn FnOnce(IoStatus)>,
-    /// Its place in the queue, if SPDK has run out of requests.
-    entry: sys::spdk_bdev_io_wait_entry,
+    /// Null but between two tries.
+    timer: *mut sys::spdk_poller,
+    tries: u32,
 }
+
+/// While SPDK has run out of requests, a flush is tried this often. SPDK's own queue would not do, as
+/// only a completion on the same thread serves that.
+const RETRY_MICROSECONDS: u64 = 1000;
+
+/// Then it fails. Every request may be waiting for a second one, and this frees its own.
+const MOST_TRIES: u32 = 10_000;
 
 /// Flushes a whole bdev, and calls `then`, perhaps at once. The details of a failure are left in
 /// `request`.
@@ -79,30 +87,43 @@ pub(super) unsafe fn flush_for(
         descriptor,
         channel,
         then: Box::new(then),
-        entry: sys::spdk_bdev_io_wait_entry::default(),
+        timer: ptr::null_mut(),
+        tries: 0,
     });
     // SAFETY: it takes the box.
     unsafe { submit(Box::into_raw(flush).cast()) };
 }
 
-unsafe extern "C" fn submit(argument: *mut c_void) {
+unsafe extern "C" fn on_timer(flush: *mut c_void) -> c_int {
+    // SAFETY: the timer has the box, and fires no more once it is unregistered.
+    unsafe {
+        sys::spdk_poller_unregister(&raw mut (*flush.cast::<Flush>()).timer);
+        submit(flush);
+    }
+    sys::SPDK_POLLER_BUSY as c_int
+}
+
+/// # Safety
+/// The argument is a boxed flush, and this is its thread.
+unsafe fn submit(argument: *mut c_void) {
     let flush = argument.cast::<Flush>();
-    // SAFETY: the argument is a boxed flush, which goes to exactly one of a callback, the queue and
+    // SAFETY: the argument is a boxed flush, which goes to exactly one of a callback, a timer and
     // the last line.
     unsafe {
         let (descriptor, channel) = ((*flush).descriptor, (*flush).channel);
         let bdev = sys::spdk_bdev_desc_get_bdev(descriptor);
         let blocks = sys::spdk_bdev_get_num_blocks(bdev);
-        let mut refusal =
+        let refusal =
             sys::spdk_bdev_flush_blocks(descriptor, channel, 0, blocks, Some(on_flushed), argument);
-        if refusal == -libc::ENOMEM {
-            let entry = &raw mut (*flush).entry;
-            (*entry).bdev = bdev;
-            (*entry).cb_fn = Some(submit);
-            (*entry).cb_arg = argument;
-            refusal = sys::spdk_bdev_queue_io_wait(bdev, channel, entry);
+        if refusal == 0 {
+            return;
         }
-        if refusal != 0 {
+        (*flush).tries += 1;
+        if refusal == -libc::ENOMEM && (*flush).tries < MOST_TRIES {
+            (*flush).timer =
+                sys::spdk_poller_register(Some(on_timer), argument, RETRY_MICROSECONDS);
+        }
+        if (*flush).timer.is_null() {
             (Box::from_raw(flush).then)(FAILED);
         }
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use rmi_block::block::Durability;
 
-use super::allocation::{Gate, may_change_the_map};
+use super::allocation::Volume;
 use super::file::Syncer;
 use super::stack::Node;
 use super::{Io, drain, fua, lvol, origin, raid, relay};
@@ -27,7 +27,7 @@ enum Route {
     Scsi,
     File(Syncer),
     /// To an lvol store's base, through the descriptor that the store has claimed it with.
-    Store(*mut sys::spdk_bdev_desc, Arc<Gate>),
+    Store(*mut sys::spdk_bdev_desc, Arc<Volume>),
     /// To the bdevs that are below it at the time, of which it can do without this many.
     Members {
         spare: usize,
@@ -89,9 +89,9 @@ unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io: Io) {
                 if let Some(forced) = origin::forced_request(io).or_else(modules) {
                     fua::flush_after(forced);
                 }
-                if let Route::Store(_, gate) = &shim.route {
-                    if may_change_the_map(io) {
-                        return gate.submit(channel, io);
+                if let Route::Store(_, volume) = &shim.route {
+                    if volume.may_change_the_map(io) {
+                        return volume.submit(channel, io);
                     }
                     if kind == sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES {
                         return lvol::passing_zeroes_on(|| (shim.submit)(channel, io));
@@ -123,10 +123,27 @@ unsafe fn flush(shim: &Shim, channel: *mut sys::spdk_io_channel, io: Io) {
             }
             Route::File(syncer) => syncer.flush(io),
             &Route::Store(base, _) => {
-                drain::after_earlier_writes(io, move || relay::flush_base(io, base));
+                drain::after_earlier_writes(io, move || flush_store(io, base));
             }
             Route::Members { spare } => relay::flush_members(io, *spare),
             Route::Nowhere => sys::spdk_bdev_io_complete(io, sys::SPDK_BDEV_IO_STATUS_SUCCESS),
+        }
+    }
+}
+
+/// A file is synced without a second request, of which SPDK may have none left.
+///
+/// # Safety
+/// `io` is a flush of an lvol on this thread, and `base` is its store's descriptor.
+unsafe fn flush_store(io: Io, base: *mut sys::spdk_bdev_desc) {
+    // SAFETY: a base is adopted before the bdevs above it, and outlives their requests.
+    unsafe {
+        let shim = &*table_slot(sys::spdk_bdev_desc_get_bdev(base))
+            .load(Acquire)
+            .cast::<Shim>();
+        match &shim.route {
+            Route::File(syncer) => syncer.flush(io),
+            _ => relay::flush_base(io, base),
         }
     }
 }
@@ -184,7 +201,7 @@ fn route(node: Node, bases: &[Node], is_new: bool) -> Option<Route> {
         }
         "iscsi" => Some(Route::Scsi),
         _ if own.is_some() => own,
-        "lvol" => store_descriptor(*bases.first()?).map(|it| Route::Store(it, Gate::of(it))),
+        "lvol" => store_descriptor(*bases.first()?).map(|it| Route::Store(it, Volume::new(it))),
         "raid" if node.details()["raid_level"] == "raid5f" => Some(Route::Members { spare: 1 }),
         "bdev_zoned_block" => Some(Route::Members { spare: 0 }),
         // These pass a flush on, but asked their bases before those took any.
@@ -250,6 +267,15 @@ fn adopt(node: Node, is_new: bool) -> *mut Shim {
                 .fetch_or(has_cache.into(), Relaxed);
         }
         shim
+    }
+}
+
+/// `None` unless the bdev is an lvol.
+pub(super) fn volume_of(node: Node) -> Option<Arc<Volume>> {
+    // SAFETY: a node's bdev is registered, and so is not being destroyed.
+    match unsafe { &(*adopt(node, false)).route } {
+        Route::Store(_, volume) => Some(Arc::clone(volume)),
+        _ => None,
     }
 }
 
