@@ -111,15 +111,15 @@ pub mod rdma {
 ///
 /// In scheduler context a call that would have to wait panics. Nothing here parks unless it says so:
 /// the `try_` forms without a timeout, unlocking, notifying, writing an i-structure and dropping a
-/// handle never wait or switch. A call that can park may yield even when it need not wait, so that a
-/// busy thread cannot hold its reactor.
+/// handle never wait. So that a busy thread cannot hold its reactor, a call that can park may yield even
+/// when it need not wait, and so may a failed `try_` call in a thread that is plainly spinning on it.
 pub mod sync {
     pub use rmi_sync::{
-        Barrier, BarrierWaitResult, Condvar, IVar, LocalIVar, MappedMutexGuard,
-        MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, OwnedSemaphorePermit,
-        RawMutex, RawRwLock, Rcu, RcuGuard, RwLock, RwLockReadGuard, RwLockUpgradableReadGuard,
-        RwLockWriteGuard, Semaphore, SemaphorePermit, WaitGroup, WaitTimeoutResult, lock_api,
-        oneshot, queue, spsc,
+        Barrier, BarrierWaitResult, Condvar, IVar, LazyLock, LocalIVar, MappedMutexGuard,
+        MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, Once, OnceLock,
+        OnceState, OwnedSemaphorePermit, RawMutex, RawRwLock, Rcu, RcuGuard, ReadRecursive, RwLock,
+        RwLockReadGuard, RwLockUpgradableReadGuard, RwLockWriteGuard, Semaphore, SemaphorePermit,
+        WaitGroup, WaitTimeoutResult, lock_api, oneshot, queue, spsc,
     };
 }
 

@@ -38,6 +38,98 @@ fn a_task_starts_on_an_empty_reactor_while_its_spawner_computes() {
     });
 }
 
+/// Runs `test` on reactor 0, with that many threads parked on reactor `crowded`.
+fn beside_parked<R: Send>(threads: usize, crowded: usize, test: impl FnOnce() -> R + Send) -> R {
+    run(2, || {
+        let (gate, started) = (IVar::new(), Semaphore::new(0));
+        rmi::scope(|s| {
+            for _ in 0..threads {
+                s.spawn_on(crowded, || (started.add_permits(1), gate.read()));
+            }
+            started.acquire_many(threads).forget();
+            let _open = OnDrop(|| gate.write(()).unwrap());
+            test()
+        })
+    })
+}
+
+#[test]
+fn a_burst_is_shared_wherever_threads_are_parked() {
+    for (crowded, pause) in [(0, Duration::ZERO), (1, Duration::ZERO), (0, SHORT * 30)] {
+        let on_second: usize = beside_parked(1000, crowded, || {
+            rmi::sleep(pause);
+            // A sleep holds its reactor as work does, and needs no CPU that another test may have.
+            let task = || (std::thread::sleep(Duration::from_micros(500)), here()).1;
+            let tasks = Vec::from_iter((0..400).map(|_| rmi::spawn(task)));
+            tasks.into_iter().map(|it| it.join().unwrap()).sum()
+        });
+        assert!((80..=320).contains(&on_second), "{on_second} of 400");
+    }
+}
+
+#[test]
+fn threads_that_have_long_been_parked_do_not_push_a_chain_away() {
+    let places = beside_parked(1000, 0, || {
+        rmi::sleep(SHORT * 30);
+        link(1000)
+    });
+    let on_second: usize = places.iter().sum();
+    assert!((300..=700).contains(&on_second), "{on_second} of 1000");
+}
+
+#[test]
+fn a_reactor_that_falls_idle_takes_the_tasks_of_one_that_computes() {
+    run(2, || {
+        let (is_held, started) = (&AtomicUsize::new(0), &AtomicUsize::new(0));
+        rmi::scope(|s| {
+            s.spawn_on(1, || {
+                is_held.store(1, SeqCst);
+                while is_held.load(SeqCst) == 1 {}
+            });
+            yield_until(|| is_held.load(SeqCst) == 1);
+            let pinned = s.spawn_local(here);
+            let tasks = [(); 16].map(|()| s.spawn(|| (started.fetch_add(1, SeqCst), here()).1));
+            is_held.store(2, SeqCst);
+            while started.load(SeqCst) < 16 {}
+            assert_eq!(tasks.map(|it| it.join().unwrap()), [1; 16]);
+            assert_eq!(pinned.join().unwrap(), 0);
+        });
+    });
+}
+
+#[test]
+fn a_sleeping_reactor_takes_a_first_child_whose_spawner_does_not_stop() {
+    beside_parked(1, 1, || {
+        for blocks in [false, true] {
+            rmi::sleep(SHORT);
+            let started = AtomicUsize::new(0);
+            let spawner = || {
+                rmi::scope(|s| {
+                    s.spawn(|| started.store(1, SeqCst));
+                    while started.load(SeqCst) == 0 {
+                        std::thread::sleep(SHORT * u32::from(blocks));
+                    }
+                });
+            };
+            rmi::scope(|s| drop(s.spawn_local(spawner)));
+        }
+    });
+}
+
+#[test]
+fn a_thread_that_only_yields_does_not_keep_a_task_from_outside_waiting() {
+    run(1, || {
+        let runtime = rmi::Handle::current();
+        (0..10_000).for_each(|_| rmi::yield_now());
+        std::thread::scope(|s| {
+            let submitted = s.spawn(|| runtime.spawn(|| ()));
+            let task = submitted.join().unwrap();
+            (0..2).for_each(|_| rmi::yield_now());
+            assert!(task.is_finished());
+        });
+    });
+}
+
 #[test]
 fn long_lived_threads_from_one_spawner_are_spread_level() {
     run(4, || {
@@ -83,16 +175,18 @@ fn long_lived_threads_from_pairs_of_pinned_requests_are_spread_level() {
     assert!((260..=340).contains(&on_second), "{on_second} of 600");
 }
 
+/// The reactors of a chain of that many threads.
+fn link(left: usize) -> Vec<usize> {
+    let mut rest = match left {
+        1 => Vec::new(),
+        _ => rmi::spawn(move || link(left - 1)).join().unwrap(),
+    };
+    rest.push(here());
+    rest
+}
+
 #[test]
 fn a_chain_of_threads_stays_together_in_long_level_runs() {
-    fn link(left: usize) -> Vec<usize> {
-        let mut rest = match left {
-            1 => Vec::new(),
-            _ => rmi::spawn(move || link(left - 1)).join().unwrap(),
-        };
-        rest.push(here());
-        rest
-    }
     let places = run(2, || link(1000));
     let moves = places.windows(2).filter(|pair| pair[0] != pair[1]).count();
     let on_second: usize = places.iter().sum();

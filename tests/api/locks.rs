@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rmi::sync::{
-    Barrier, Condvar, Mutex, MutexGuard, RwLock, RwLockUpgradableReadGuard, RwLockWriteGuard,
-    Semaphore, WaitGroup,
+    Barrier, Condvar, Mutex, MutexGuard, ReadRecursive, RwLock, RwLockUpgradableReadGuard,
+    RwLockWriteGuard, Semaphore, WaitGroup,
 };
 
 use crate::support::*;
@@ -271,5 +271,47 @@ fn a_wait_group_waits_for_its_last_member() {
         group.wait();
         assert_eq!(drops.count(), 50);
         assert!(WaitGroup::new().wait_timeout(Duration::ZERO).is_ok());
+    });
+}
+
+#[test]
+fn a_second_upgradable_reader_that_waits_does_not_shut_out_plain_readers() {
+    run(1, || {
+        let lock = RwLock::new(0);
+        rmi::scope(|s| {
+            let first = lock.upgradable_read();
+            let second = s.spawn(|| *lock.upgradable_read());
+            settle();
+            assert!(lock.try_read().is_some());
+            // A reader that stands behind both a waiting upgradable one and a writer that gives up.
+            let writer = s.spawn(|| lock.try_write_for(SHORT).is_none());
+            let reader = s.spawn(|| *lock.read());
+            assert!(writer.join().unwrap());
+            assert_eq!(reader.join().unwrap(), 0);
+            assert!(!second.is_finished());
+            *RwLockUpgradableReadGuard::upgrade(first) = 1;
+            assert_eq!(second.join().unwrap(), 1);
+        });
+    });
+}
+
+#[test]
+fn a_recursive_read_passes_a_waiting_writer_and_not_a_holder() {
+    run(1, || {
+        let lock = RwLock::new(0);
+        rmi::scope(|s| {
+            let outer = lock.read();
+            s.spawn(|| *lock.write() = 1);
+            settle();
+            assert!(lock.try_read().is_none());
+            assert_eq!(*lock.read_recursive(), 0);
+            assert_eq!(lock.try_read_recursive().as_deref(), Some(&0));
+            drop(outer);
+        });
+        let held = lock.write();
+        assert!(lock.try_read_recursive().is_none());
+        assert!(lock.try_read_recursive_for(SHORT).is_none());
+        drop(held);
+        assert_eq!(*lock.read_recursive(), 1);
     });
 }

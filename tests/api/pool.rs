@@ -8,6 +8,136 @@ use rmi::sync::{Barrier, IVar, queue};
 
 use crate::support::*;
 
+/// Unlike a join, this does not tell the runtime which task the caller waits for.
+fn hear_from_a_child() {
+    let (sender, receiver) = queue::bounded(1);
+    rmi::spawn(move || sender.send(()));
+    receiver.recv().unwrap();
+}
+
+/// Counts the threads that are alive, and the most that have been.
+#[derive(Default)]
+struct Census {
+    alive: AtomicUsize,
+    most: AtomicUsize,
+}
+
+impl Census {
+    fn during<R>(&self, f: impl FnOnce() -> R) -> R {
+        self.most
+            .fetch_max(self.alive.fetch_add(1, SeqCst) + 1, SeqCst);
+        let result = f();
+        self.alive.fetch_sub(1, SeqCst);
+        result
+    }
+}
+
+#[test]
+fn more_parents_than_the_default_pool_holds_each_join_a_child() {
+    let (builder, reports) = reporting(builder(2));
+    run_with(builder, || {
+        let parent = |n: u64| {
+            rmi::sleep(SHORT * 30);
+            rmi::spawn(move || n).join().unwrap()
+        };
+        let parents = Vec::from_iter((0..40_000).map(|n| rmi::spawn(move || parent(n))));
+        let sum: u64 = parents.into_iter().map(|it| it.join().unwrap()).sum();
+        assert_eq!(sum, 40_000 * 39_999 / 2);
+    });
+    assert_eq!(reports.try_recv().ok(), None);
+}
+
+#[test]
+fn a_tree_of_joins_and_scopes_finishes_with_few_threads_beyond_the_pool() {
+    fn leaves(census: &'static Census, width: usize, depth: usize) -> usize {
+        let child = move || leaves(census, width, depth - 1);
+        census.during(|| match depth {
+            0 => 1,
+            _ if depth.is_multiple_of(3) => {
+                let sum = AtomicUsize::new(0);
+                let add = || sum.fetch_add(child(), SeqCst);
+                rmi::scope(|s| (0..width).for_each(|_| drop(s.spawn(add))));
+                sum.into_inner()
+            }
+            _ => {
+                let children = Vec::from_iter((0..width).map(|_| rmi::spawn(child)));
+                children.into_iter().map(|it| it.join().unwrap()).sum()
+            }
+        })
+    }
+    for (reactors, pool, width, depth) in
+        [(1, 1, 2, 10), (2, 4, 2, 12), (2, 8, 40, 2), (3, 16, 1, 500)]
+    {
+        let census = &*Box::leak(Box::default());
+        let (builder, reports) = reporting(builder(reactors).max_threads(pool));
+        let found = run_with(builder, || leaves(census, width, depth));
+        assert_eq!(found, width.pow(depth as u32));
+        let most = census.most.load(SeqCst);
+        assert!(most <= (pool + reactors) * (depth + 1), "{most} threads");
+        assert_eq!(reports.try_recv().ok(), None);
+    }
+}
+
+#[test]
+fn a_join_finishes_although_threads_that_never_end_fill_most_of_the_pool() {
+    let (builder, reports) = reporting(builder(1).max_threads(4));
+    run_with(builder, || {
+        let gate = IVar::new();
+        rmi::scope(|s| {
+            (0..3).for_each(|_| drop(s.spawn(|| gate.read())));
+            assert_eq!(s.spawn(|| 7).join().unwrap(), 7);
+            gate.write(()).unwrap();
+        });
+    });
+    assert_eq!(reports.try_recv().ok(), None);
+}
+
+#[test]
+fn joins_of_a_slow_thread_do_not_overdraw_by_the_width_of_their_scope() {
+    run_with(builder(1).max_threads(4), || {
+        let census = Census::default();
+        let slow = Vec::from_iter((0..2000).map(|n| {
+            rmi::spawn_blocking(move || std::thread::sleep(SHORT * 20 * u32::from(n < 500)))
+        }));
+        rmi::scope(|s| {
+            for call in slow {
+                s.spawn(|| census.during(|| call.join().unwrap()));
+            }
+        });
+        assert!(census.most.into_inner() < 250);
+    });
+}
+
+#[test]
+fn a_capped_class_whose_first_task_is_joined_goes_on_once_the_pool_has_room() {
+    run_with(builder(1).max_threads(3), || {
+        let runtime = rmi::Handle::current();
+        let class = rmi::Class::builder("one").cap(1).build(&runtime).unwrap();
+        let slow = || rmi::spawn_blocking(|| std::thread::sleep(SHORT * 10)).join();
+        let holders = [(); 2].map(|()| rmi::spawn(slow));
+        settle();
+        let tasks = [1, 2].map(|n| rmi::Builder::new().class(&class).spawn(move || n).unwrap());
+        assert_eq!(tasks.map(|it| it.join().unwrap()), [1, 2]);
+        assert!(holders.into_iter().all(|it| it.join().is_ok()));
+    });
+}
+
+#[test]
+fn a_child_beyond_the_pool_that_is_stuck_is_reported_too() {
+    let _limit = time_limit();
+    let (builder, reports) = reporting(builder(1).max_threads(1));
+    let runtime = builder.build().unwrap();
+    runtime.spawn(|| rmi::spawn(hear_from_a_child).join());
+    assert_mentions(
+        reports.recv().unwrap(),
+        &["pool of 1", "parked in queue recv"],
+    );
+    assert_mentions(
+        runtime.shutdown(SHORT).unwrap_err(),
+        &["2 thread(s) and 1 unstarted"],
+    );
+}
+
 #[test]
 fn the_pool_bounds_the_threads_of_all_reactors() {
     run_with(builder(3).max_threads(5), || {
@@ -28,20 +158,21 @@ fn the_pool_bounds_the_threads_of_all_reactors() {
 fn deadlines_fire_in_a_pool_that_is_full_of_timed_waits() {
     let (builder, reports) = reporting(builder(2).max_threads(4));
     run_with(builder, || {
-        let never = IVar::<()>::new();
+        let (never, census) = (IVar::<()>::new(), Census::default());
         rmi::scope(|s| {
             for n in 0..30 {
                 let timeout = Duration::from_millis(if n < 3 { 1200 } else { 2 });
-                let never = &never;
-                s.spawn(move || assert_eq!(never.read_timeout(timeout), None));
+                let (never, census) = (&never, &census);
+                s.spawn(move || census.during(|| assert_eq!(never.read_timeout(timeout), None)));
             }
         });
+        assert_eq!(census.most.load(SeqCst), 3);
     });
     assert!(reports.is_empty(), "timed waits are no deadlock");
 }
 
 #[test]
-fn parents_that_fill_the_pool_and_join_children_are_reported_by_name() {
+fn parents_that_fill_the_pool_and_wait_for_messages_of_children_are_reported_by_name() {
     let _limit = time_limit();
     let (builder, reports) = reporting(builder(2).max_threads(4));
     let runtime = builder.build().unwrap();
@@ -51,7 +182,7 @@ fn parents_that_fill_the_pool_and_join_children_are_reported_by_name() {
         let parent = rmi::Builder::new().runtime(runtime.handle());
         let parent = parent.name(format!("parent-{n}")).spawn(move || {
             all_started.wait();
-            rmi::spawn(|| ()).join()
+            hear_from_a_child()
         });
         parent.unwrap();
     }
@@ -59,7 +190,7 @@ fn parents_that_fill_the_pool_and_join_children_are_reported_by_name() {
         "pool of 4",
         "raise max_threads",
         "'parent-3'",
-        "parked in join at tests/",
+        "parked in queue recv at tests/",
     ];
     assert_mentions(reports.recv().unwrap(), &expected);
     let left = runtime.shutdown(SHORT).unwrap_err();
@@ -70,7 +201,7 @@ fn parents_that_fill_the_pool_and_join_children_are_reported_by_name() {
 fn a_report_goes_to_stderr_if_nothing_else_takes_it() {
     let stderr = rmi_testkit::alone(|| {
         let runtime = builder(1).max_threads(1).build().unwrap();
-        runtime.spawn(|| rmi::spawn(|| ()).join());
+        runtime.spawn(hear_from_a_child);
         drop(runtime);
     });
     assert_mentions(
@@ -166,8 +297,8 @@ fn a_ticker_does_not_hide_a_deadlocked_pool() {
     run_with(builder, || {
         rmi::scope(|s| {
             s.spawn(|| while !token.wait_timeout(SHORT) {});
-            let child = s.spawn(|| token.is_cancelled());
-            assert!(child.join().unwrap());
+            hear_from_a_child();
+            assert!(token.is_cancelled());
         });
     });
 }

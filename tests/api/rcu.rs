@@ -106,3 +106,20 @@ fn synchronize_waits_for_a_destructor_that_another_writer_runs() {
         });
     });
 }
+
+#[test]
+fn a_forgotten_guard_that_holds_up_synchronize_is_named_in_a_report() {
+    static TABLE: rmi::sync::LazyLock<Rcu<u32>> = rmi::sync::LazyLock::new(|| Rcu::new(0));
+    let _limit = time_limit();
+    let (builder, reports) = reporting(builder(1));
+    let runtime = builder.build().unwrap();
+    let (line, ()) = runtime.block_on(|| (line!(), std::mem::forget(TABLE.read())));
+    TABLE.store(1);
+    runtime.spawn(|| TABLE.synchronize());
+    let taken = format!("taken at tests/api/rcu.rs:{line}:");
+    assert_mentions(
+        reports.recv().unwrap(),
+        &["Rcu::synchronize at tests/", &taken],
+    );
+    runtime.shutdown(SHORT).unwrap_err();
+}

@@ -240,3 +240,17 @@ fn a_source_is_the_same_behind_any_pointer() {
         assert_eq!(select.select().recv(&borrowed), Ok(1));
     });
 }
+
+#[test]
+fn a_ticket_for_a_cell_is_refused_by_the_queue_inside_it() {
+    let _limit = time_limit();
+    let (sender, receiver) = queue::unbounded::<u8>();
+    sender.send(1).unwrap();
+    let cell = IVar::new();
+    cell.write(receiver).unwrap();
+    let mut select = Select::new();
+    select.recv(&cell);
+    let refusal = panic_of(|| select.select().recv(cell.read()));
+    assert_mentions(refusal, &["not the operation that was selected"]);
+    assert_eq!(cell.read().try_recv(), Ok(1));
+}

@@ -387,3 +387,62 @@ fn clean_up_tasks_of_a_shutdown_still_have_files_and_sockets() {
     runtime.shutdown(LONG).unwrap();
     saved.recv().unwrap().unwrap();
 }
+
+#[test]
+fn a_shutdown_ends_a_parked_call_on_every_kind_of_socket() {
+    fn after_shutdown<S: std::os::fd::AsFd + Sync, R: Send>(
+        socket: &S,
+        call: impl Fn(&S) -> std::io::Result<R> + Sync,
+    ) -> [Result<R, ErrorKind>; 2] {
+        let call = || call(socket).map_err(|error| error.kind());
+        let parked = rmi::scope(|s| {
+            let parked = s.spawn(call);
+            settle();
+            rustix::net::shutdown(socket, rustix::net::Shutdown::Both).unwrap();
+            parked.join().unwrap()
+        });
+        [parked, call()]
+    }
+    run(1, || {
+        let folder = tempfile::tempdir().unwrap();
+        let refused = [Err(ErrorKind::InvalidInput); 2];
+        let unix = UnixListener::bind(folder.path().join("socket")).unwrap();
+        assert_eq!(after_shutdown(&unix, |it| it.accept().map(drop)), refused);
+
+        let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(tcp.local_addr().unwrap()).unwrap();
+        let _server = tcp.accept().unwrap();
+        assert_eq!(
+            after_shutdown(&client, |mut it| it.read(&mut [0])),
+            [Ok(0); 2]
+        );
+        assert_eq!(after_shutdown(&tcp, |it| it.accept().map(drop)), refused);
+
+        let (stream, _peer) = UnixStream::pair().unwrap();
+        assert_eq!(
+            after_shutdown(&stream, |mut it| it.read(&mut [0])),
+            [Ok(0); 2]
+        );
+        let (stream, _peer) = UnixStream::pair().unwrap();
+        let fill = |mut it: &UnixStream| it.write_all(&vec![0; 16 << 20]);
+        assert_eq!(
+            after_shutdown(&stream, fill),
+            [Err(ErrorKind::BrokenPipe); 2]
+        );
+
+        let (datagram, _peer) = UnixDatagram::pair().unwrap();
+        assert_eq!(
+            after_shutdown(&datagram, |it| it.recv(&mut [0])),
+            [Ok(0); 2]
+        );
+        let (datagram, _peer) = UnixDatagram::pair().unwrap();
+        let recv_from = |it: &UnixDatagram| Ok(it.recv_from(&mut [0])?.0);
+        assert_eq!(after_shutdown(&datagram, recv_from), [Ok(0); 2]);
+        let (datagram, _peer) = UnixDatagram::pair().unwrap();
+        let fill = |it: &UnixDatagram| (0..).try_for_each(|_| it.send(&[0]).map(drop));
+        assert_eq!(
+            after_shutdown(&datagram, fill),
+            [Err(ErrorKind::BrokenPipe); 2]
+        );
+    });
+}

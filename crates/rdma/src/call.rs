@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rmi_runtime::raw::{Enrolment, Latch, Wait, now, wait_any, watched_token};
+use rmi_runtime::raw::{Enrolment, Latch, Wait, note_failed_try, now, wait_any, watched_token};
 use rmi_sync::queue::Selectable;
 use rmi_sync::raw::{Operation, Ticket};
 
@@ -83,7 +83,10 @@ impl Call {
 
     /// Whether [`wait`](Self::wait) would return at once. Never parks.
     pub fn is_finished(&self) -> bool {
-        self.0.reply.is_set() || self.0.is_overdue()
+        if !self.is_ready() {
+            note_failed_try(&*self.0);
+        }
+        self.is_ready()
     }
 
     /// Parks until the reply.
@@ -119,7 +122,7 @@ impl Call {
 
 impl Operation for Call {
     fn is_ready(&self) -> bool {
-        self.is_finished()
+        self.0.reply.is_set() || self.0.is_overdue()
     }
 
     fn enrol<'a>(&'a self, enrolment: &mut Enrolment<'a>, key: usize, _: bool) -> bool {
@@ -143,7 +146,7 @@ impl Selectable for Call {
 impl fmt::Debug for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call")
-            .field("is_finished", &self.is_finished())
+            .field("is_finished", &self.is_ready())
             .finish()
     }
 }

@@ -10,7 +10,8 @@ use std::{fmt, mem};
 
 use rmi_runtime::CancelToken;
 use rmi_runtime::raw::{
-    Enrolment, Monitor, Wait, deadline_after, is_cancelled, spend, wait_any, watched_token,
+    Enrolment, Monitor, Wait, deadline_after, in_scheduler_context, is_cancelled, spend, wait_any,
+    watched_token,
 };
 use rmi_sync::queue::{self, Receiver, Selectable, Sender, TryRecvError};
 use rmi_sync::raw::{Operation, Ticket};
@@ -86,9 +87,12 @@ impl Mailbox {
     /// Moves the waiting letters under the lock, so that none is overtaken.
     fn redirect(&self, to: Option<&Sender<Letter>>) {
         let mut slot = self.slot.lock();
-        while let Ok(letter) = self.letters.try_recv() {
-            drop(to.map(|to| to.try_send(letter)));
-        }
+        // A failed `try_recv` must not yield under the lock.
+        in_scheduler_context(|| {
+            while let Ok(letter) = self.letters.try_recv() {
+                drop(to.map(|to| to.try_send(letter)));
+            }
+        });
         *slot = to.cloned();
     }
 }

@@ -15,7 +15,7 @@ use std::ptr;
 
 use crate::park::{Parker, Place};
 use crate::reactor::Reactor;
-use crate::sched::Core;
+use crate::sched::{Allowance, Core, Failures};
 
 pub(crate) struct Context {
     core: Cell<*const Core>,
@@ -23,8 +23,8 @@ pub(crate) struct Context {
     pub(crate) current: Cell<Option<&'static Parker>>,
     /// This reactor's identity for biased locks.
     pub(crate) place: Cell<Option<&'static Place>>,
-    /// Blocking calls that the current thread may make before it must yield (invariant 8).
-    pub(crate) budget: Cell<i32>,
+    pub(crate) allowance: Allowance,
+    pub(crate) failures: Failures,
 }
 
 impl Context {
@@ -34,7 +34,8 @@ impl Context {
             reactor: Cell::new(ptr::null()),
             current: Cell::new(None),
             place: Cell::new(None),
-            budget: Cell::new(0),
+            allowance: Allowance::new(),
+            failures: Failures::new(),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Errors. Each says what was tried, what was found and what to do.
 
+use std::panic::Location;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -131,6 +132,19 @@ pub enum Error {
     #[error("deadlock: {} thread(s) wait in a cycle{}", .cycle.len(), thread_list(.cycle))]
     #[non_exhaustive]
     Deadlock { cycle: Vec<ThreadReport> },
+
+    /// `Rcu::synchronize` waits for a reader that does not leave. The runtime
+    /// [reports](crate::RuntimeBuilder::on_report) this.
+    #[error(
+        "Rcu::synchronize at {waiter} has waited {waited:?} for the RcuGuard that was taken at \
+         {taken_at}; if that guard has been leaked, or is the caller's own, it waits for ever"
+    )]
+    #[non_exhaustive]
+    GuardHeld {
+        taken_at: &'static Location<'static>,
+        waiter: &'static Location<'static>,
+        waited: Duration,
+    },
 
     /// A simulation used something that it has no stand-in for.
     #[error("{what} cannot be used in a simulation")]

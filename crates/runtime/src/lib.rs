@@ -61,11 +61,13 @@ pub mod raw {
     pub use crate::debug::{Flow, IoKind, count_io, printable};
     pub use crate::error::cpu_list;
     pub use crate::park::{
-        Awaiting, Enrolment, Guard, Latch, LocalEvent, Mode, Monitor, Wait, assert_may_park,
-        in_scheduler_context, is_os_thread, may_park, note_locked, note_unlocking, spend, wait_any,
+        Awaiting, Enrolment, Guard, Latch, LocalEvent, Mode, Monitor, Pair, Peer, StaticRef, Wait,
+        assert_may_park, in_scheduler_context, is_os_thread, may_park, note_failed_try,
+        note_locked, note_unlocking, spend, wait_any,
     };
     pub use crate::pool::seats::most_stacks;
     pub use crate::reactor::{has_other_work, reactor_key, wake_latency};
+    pub use crate::runtime::report_held_guard;
     pub use crate::runtime::{ReactorBody, build_with, spawn_unpinned};
     pub use crate::scheduler::control::set_group_reactors;
     pub use crate::sys::abort_on_unwind;

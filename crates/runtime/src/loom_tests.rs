@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use loom::thread;
 
-use crate::park::{Latch, Lock, Mailbox, Monitor, Wait, wait_any};
+use crate::park::{Latch, Lock, Mailbox, Monitor, Owner, Wait, wait_any};
 use crate::pool::permits::Permits;
 use crate::sched::harness::{explore, on_reactor};
 use crate::{clock, task_queue};
@@ -63,7 +63,7 @@ fn a_reactor_never_sleeps_through_a_task() {
         let pushing = thread::spawn(move || {
             for n in 0..2 {
                 producer.push(n);
-                door.nudge_if_asleep();
+                door.nudge_if_away();
             }
         });
         let mut received = Vec::new();
@@ -78,6 +78,37 @@ fn a_reactor_never_sleeps_through_a_task() {
         }
         assert_eq!(received, [0, 1]);
         pushing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_reactor_that_is_quiet_hears_of_a_task() {
+    check(4, || {
+        let mailbox = Arc::new(Mailbox::new().unwrap());
+        let (consumer, mut producers, _) = task_queue::new(1);
+        let (mut producer, door) = (producers.remove(0), Arc::clone(&mailbox));
+        let pushing = thread::spawn(move || {
+            producer.push(());
+            door.nudge_if_away();
+        });
+        mailbox.begin_quiet(|| !consumer.is_empty());
+        pushing.join().unwrap();
+        assert!(!mailbox.is_quiet());
+    });
+}
+
+#[test]
+fn an_owner_and_two_visitors_exclude_each_other() {
+    check(3, || {
+        let (owner, visitor) = Owner::new(0, ());
+        let visitor = Arc::new(visitor);
+        let visits = [(); 2].map(|()| {
+            let visitor = Arc::clone(&visitor);
+            thread::spawn(move || visitor.try_with(|count, ()| *count += 1).is_some())
+        });
+        (0..2).for_each(|_| owner.with(|count, ()| *count += 1));
+        let visits: u32 = visits.map(|it| u32::from(it.join().unwrap())).iter().sum();
+        assert_eq!(owner.with(|count, ()| *count), 2 + visits);
     });
 }
 

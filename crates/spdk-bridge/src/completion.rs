@@ -40,7 +40,7 @@ pub(crate) fn submit(wait: &Wait, mut start: impl FnMut(*mut c_void) -> c_int) -
         };
         let mut refusal = 0;
         IN_FLIGHT.set(IN_FLIGHT.get() + 1);
-        completion.is_over.wait(wait, || {
+        completion.is_over.wait_after(wait, || {
             refusal = start(ptr::from_ref(&completion).cast_mut().cast());
             if refusal != 0 {
                 completion.is_over.set();

@@ -3,12 +3,13 @@
 //! While anybody is in line, `QUEUED` sends newcomers there too. The count can then only become
 //! more permissive, except under the line's lock, which is where waiters are admitted.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rmi_runtime::const_fn;
 use rmi_runtime::raw::model::AtomicUsize;
-use rmi_runtime::raw::{Monitor, Wait, assert_may_park, spend};
+use rmi_runtime::raw::{Guard, Monitor, Wait, assert_may_park, spend};
 
 /// The lowest bit of the state. Counts and their changes are even.
 const QUEUED: usize = 1;
@@ -16,6 +17,9 @@ const QUEUED: usize = 1;
 /// A request is the wrapping amount that it adds to the count.
 pub(crate) trait Rules {
     fn admits(count: usize, request: usize) -> bool;
+
+    /// A kind of request that may go ahead of another kind which waits, and that other kind.
+    const PASSES: Option<(usize, usize)> = None;
 }
 
 /// Where a request joins the line.
@@ -50,10 +54,27 @@ impl<R: Rules> Gate<R> {
 
     #[inline]
     pub(crate) fn try_enter(&self, request: usize, at: At) -> bool {
-        let _line = (at == At::Front).then(|| self.line.lock());
-        let admit =
-            |state| Self::admit(state, request).filter(|_| at == At::Front || state & QUEUED == 0);
-        self.state.fetch_update(Acquire, Relaxed, admit).is_ok()
+        let admit = |state| Self::admit(state, request).filter(|_| state & QUEUED == 0);
+        match self.state.fetch_update(Acquire, Relaxed, admit) {
+            Ok(_) => true,
+            Err(state) => R::admits(state & !QUEUED, request) && self.try_pass(request, at),
+        }
+    }
+
+    /// For a request that only those in line could keep out.
+    #[cold]
+    fn try_pass(&self, request: usize, at: At) -> bool {
+        let line = self.line.lock();
+        let admit = |state| Self::admit(state, request);
+        Self::is_first(&line, request, at)
+            && self.state.fetch_update(Acquire, Relaxed, admit).is_ok()
+    }
+
+    fn is_first(line: &Guard<'_, ()>, request: usize, at: At) -> bool {
+        at == At::Front
+            || line
+                .notes(0)
+                .all(|waiting| R::PASSES == Some((request, waiting)))
     }
 
     /// Returns false if the deadline passed.
@@ -71,7 +92,7 @@ impl<R: Rules> Gate<R> {
         }
         assert_may_park(wait);
         let line = self.line.lock();
-        let is_first = at == At::Front || line.is_empty(0);
+        let is_first = Self::is_first(&line, request, at);
         let mut is_admitted = false;
         let _ = self.state.fetch_update(Acquire, Relaxed, |state| {
             let admitted = Self::admit(state, request).filter(|_| is_first);
@@ -103,9 +124,19 @@ impl<R: Rules> Gate<R> {
     #[cold]
     fn admit_waiters(&self) {
         let mut line = self.line.lock();
+        let passed = Cell::new(None);
         line.wake_while(
             0,
-            |request| R::admits(self.state.load(Acquire) & !QUEUED, request),
+            |request| {
+                passed
+                    .get()
+                    .is_none_or(|waiting| R::PASSES == Some((request, waiting)))
+                    && R::admits(self.state.load(Acquire) & !QUEUED, request)
+            },
+            |request| {
+                passed.set(R::PASSES.map(|it| it.1).filter(|&it| it == request));
+                passed.get().is_some()
+            },
             |request| {
                 self.state.fetch_add(request, AcqRel);
             },

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
 use rmi_runtime::raw::model::UnsafeCell;
-use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, spend};
+use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, note_failed_try, spend};
 
 use crate::queue::operation::{Operation, Selectable, Ticket};
 
@@ -62,6 +62,19 @@ impl<T> IVar<T> {
     /// The value, if it has been written. Never parks.
     #[inline]
     pub fn try_read(&self) -> Option<&T> {
+        self.get().or_else(|| {
+            note_failed_try(self);
+            None
+        })
+    }
+
+    pub(crate) fn get_mut(&mut self) -> Option<&mut T> {
+        // SAFETY: nothing else borrows the cell.
+        unsafe { (*self.value.for_write()).as_mut() }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Option<&T> {
         // SAFETY: once the latch is set, the value never changes while it is shared.
         let value = || unsafe { (*self.value.for_read()).as_ref() };
         self.written.is_set().then(value).flatten()
@@ -91,7 +104,7 @@ impl<T> IVar<T> {
     fn read_until(&self, deadline: Option<Instant>) -> Option<&T> {
         spend(1);
         self.written.wait(&Wait::new(&"IVar::read").until(deadline));
-        self.try_read()
+        self.get()
     }
 
     /// The value, if it has been written.
@@ -108,7 +121,7 @@ impl<T> Default for IVar<T> {
 
 impl<T: fmt::Debug> fmt::Debug for IVar<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("IVar").field(&self.try_read()).finish()
+        f.debug_tuple("IVar").field(&self.get()).finish()
     }
 }
 

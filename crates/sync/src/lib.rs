@@ -9,6 +9,7 @@ mod gate;
 mod ivar;
 mod local_ivar;
 mod mutex;
+mod once;
 pub mod oneshot;
 pub mod queue;
 mod rcu;
@@ -27,13 +28,15 @@ pub use lock_api;
 pub use mutex::RawMutex;
 #[cfg(not(loom))]
 pub use mutex::{MappedMutexGuard, Mutex, MutexGuard};
+#[cfg(not(loom))]
+pub use once::{LazyLock, Once, OnceLock, OnceState};
 pub use oneshot::oneshot;
 #[cfg(not(loom))]
 pub use rcu::{Rcu, RcuGuard};
 pub use rwlock::RawRwLock;
 #[cfg(not(loom))]
 pub use rwlock::{
-    MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard,
+    MappedRwLockReadGuard, MappedRwLockWriteGuard, ReadRecursive, RwLock, RwLockReadGuard,
     RwLockUpgradableReadGuard, RwLockWriteGuard,
 };
 pub use semaphore::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::fmt;
 
-use rmi_runtime::raw::{LocalEvent, Wait, spend};
+use rmi_runtime::raw::{LocalEvent, Wait, note_failed_try, spend};
 
 /// An [`IVar`](crate::IVar) for one reactor, which needs no lock and no atomic instruction.
 ///
@@ -60,7 +60,10 @@ impl<T> LocalIVar<T> {
     /// The value, if it has been written. Never parks.
     #[inline]
     pub fn try_read(&self) -> Option<&T> {
-        self.value.get()
+        self.value.get().or_else(|| {
+            note_failed_try(self);
+            None
+        })
     }
 
     /// Parks until the cell is written.
@@ -70,7 +73,9 @@ impl<T> LocalIVar<T> {
     #[inline]
     #[track_caller]
     pub fn read(&self) -> &T {
-        self.read_with(|| ())
+        spend(1);
+        self.written.wait(&Wait::new(&"LocalIVar::read"));
+        self.try_read().expect("the event follows the write")
     }
 
     /// Parks until the cell is written, and calls `pending` as soon as this thread has stopped.
@@ -85,7 +90,8 @@ impl<T> LocalIVar<T> {
     #[track_caller]
     pub fn read_with(&self, pending: impl FnOnce()) -> &T {
         spend(1);
-        self.written.wait(&Wait::new(&"LocalIVar::read"), pending);
+        self.written
+            .wait_after(&Wait::new(&"LocalIVar::read"), pending);
         self.try_read().expect("the event follows the write")
     }
 
@@ -103,6 +109,6 @@ impl<T> Default for LocalIVar<T> {
 
 impl<T: fmt::Debug> fmt::Debug for LocalIVar<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("LocalIVar").field(&self.try_read()).finish()
+        f.debug_tuple("LocalIVar").field(&self.value.get()).finish()
     }
 }

@@ -11,7 +11,7 @@ use rmi_runtime::raw::deadline_after;
 use rmi_runtime::raw::model::{explore, on_reactor};
 
 use crate::queue::{self, select};
-use crate::rwlock::{READ, WRITE};
+use crate::rwlock::{READ, UPGRADABLE, WRITE};
 use crate::{IVar, RawMutex, RawRwLock, Semaphore, spsc};
 
 /// Under loom, every timeout races with everything.
@@ -280,6 +280,24 @@ fn a_reader_writer_lock_excludes_and_wakes_across_a_timeout() {
             }
             is_locked
         });
+    });
+}
+
+#[test]
+fn a_reader_passes_an_upgradable_one_that_waits_and_neither_is_left_behind() {
+    check(2, || {
+        let lock = Arc::new(RawRwLock::new());
+        assert!(lock.acquire(UPGRADABLE, None));
+        let [second, reader] = [UPGRADABLE, READ].map(|request| {
+            let lock = Arc::clone(&lock);
+            thread::spawn(move || {
+                assert!(lock.acquire(request, None));
+                lock.release(request, 0);
+            })
+        });
+        reader.join().unwrap();
+        lock.release(UPGRADABLE, 0);
+        second.join().unwrap();
     });
 }
 

@@ -93,12 +93,14 @@ impl RawMutex {
     #[track_caller]
     pub(crate) fn acquire(&self, deadline: Option<Instant>) -> bool {
         spend(1);
-        let wait = Wait::new(&"Mutex::lock").until(deadline);
-        self.noted(self.try_acquire() || self.acquire_slow(&wait))
+        let taken = self.state.compare_exchange(0, LOCKED, Acquire, Relaxed);
+        self.noted(taken.is_ok() || self.acquire_slow(deadline))
     }
 
     #[cold]
-    fn acquire_slow(&self, wait: &Wait) -> bool {
+    #[track_caller]
+    fn acquire_slow(&self, deadline: Option<Instant>) -> bool {
+        let wait = &Wait::new(&"Mutex::lock").until(deadline);
         let mut first_parked: Option<Instant> = None;
         loop {
             // Briefly, since a holder on this reactor cannot run meanwhile.
@@ -158,7 +160,7 @@ impl fmt::Debug for RawMutex {
 #[cfg(not(loom))]
 mod traits {
     use lock_api::GuardNoSend;
-    use rmi_runtime::raw::deadline_after;
+    use rmi_runtime::raw::{deadline_after, note_failed_try};
 
     use super::{Duration, Instant, LOCKED, RawMutex, Relaxed};
 
@@ -178,7 +180,11 @@ mod traits {
         #[inline]
         #[track_caller]
         fn try_lock(&self) -> Option<GuardNoSend> {
-            self.noted(self.try_acquire()).then(GuardNoSend::new)
+            let is_taken = self.noted(self.try_acquire());
+            if !is_taken {
+                note_failed_try(self);
+            }
+            is_taken.then(GuardNoSend::new)
         }
 
         #[inline]

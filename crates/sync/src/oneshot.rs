@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, spend};
+use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, note_failed_try, spend};
 
 use crate::queue::operation::{Operation, Selectable, Ticket};
 pub use crate::queue::{RecvError, RecvTimeoutError, TryRecvError};
@@ -68,6 +68,7 @@ impl<T> Reader<T> {
     /// `Empty`, or `Disconnected` where [`read`](Self::read) fails.
     pub fn try_read(&self) -> Result<T, TryRecvError> {
         if !self.0.is_set() {
+            note_failed_try(&*self.0);
             return Err(TryRecvError::Empty);
         }
         self.0.lock().take().ok_or(TryRecvError::Disconnected)

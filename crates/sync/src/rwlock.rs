@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+#[cfg(not(loom))]
+use std::time::Duration;
 use std::time::Instant;
 
 use rmi_runtime::const_fn;
@@ -11,7 +13,7 @@ use crate::gate::{At, Gate, Rules};
 
 // The count is the sum of its holders' requests.
 pub(crate) const WRITE: usize = 2;
-const UPGRADABLE: usize = 4;
+pub(crate) const UPGRADABLE: usize = 4;
 pub(crate) const READ: usize = 8;
 /// Turns `UPGRADABLE` into `WRITE`.
 const UPGRADE: usize = WRITE.wrapping_sub(UPGRADABLE);
@@ -28,12 +30,16 @@ impl Rules for Holders {
             _ => count == 0,
         }
     }
+
+    /// An upgradable reader is no writer yet, and plain readers cannot keep it out.
+    const PASSES: Option<(usize, usize)> = Some((READ, UPGRADABLE));
 }
 
 /// A reader-writer lock with `parking_lot`'s API, which parks the thread and not its reactor.
 ///
 /// It serves waiters in order, so neither readers nor writers starve. A thread that reads twice
-/// can therefore deadlock with a writer that arrives in between. It has no poisoning.
+/// can therefore deadlock with a writer that arrives in between, unless it uses [`ReadRecursive`]. It
+/// has no poisoning.
 ///
 /// Whatever takes or upgrades the lock may park, except for the `try_` forms without a timeout.
 ///
@@ -147,14 +153,78 @@ impl fmt::Debug for RawRwLock {
     }
 }
 
+/// `parking_lot`'s recursive reads of an [`RwLock`], which `lock_api` lacks.
+///
+/// They go ahead of waiting writers, so a thread that holds a read lock can take another. Writers can
+/// therefore starve.
+///
+/// ```
+/// use rmi_sync::{ReadRecursive, RwLock};
+///
+/// let lock = RwLock::new(1);
+/// let outer = lock.read();
+/// assert_eq!(*lock.read_recursive(), *outer);
+/// ```
+#[cfg(not(loom))]
+pub trait ReadRecursive<T: ?Sized> {
+    /// Parks while a writer holds the lock.
+    fn read_recursive(&self) -> RwLockReadGuard<'_, T>;
+
+    /// Fails if a writer holds the lock. Never parks.
+    fn try_read_recursive(&self) -> Option<RwLockReadGuard<'_, T>>;
+
+    /// Parks like [`read_recursive`](Self::read_recursive), for at most `timeout`.
+    fn try_read_recursive_for(&self, timeout: Duration) -> Option<RwLockReadGuard<'_, T>>;
+
+    /// Parks like [`read_recursive`](Self::read_recursive), until `deadline`.
+    fn try_read_recursive_until(&self, deadline: Instant) -> Option<RwLockReadGuard<'_, T>>;
+}
+
 #[cfg(not(loom))]
 mod traits {
     use std::time::{Duration, Instant};
 
     use lock_api::GuardNoSend as Guard;
-    use rmi_runtime::raw::deadline_after;
+    use rmi_runtime::raw::{deadline_after, note_failed_try};
 
-    use super::{READ, RawRwLock, UPGRADABLE, UPGRADE, WRITE, place_of};
+    use super::{At, READ, RawRwLock, ReadRecursive, RwLock, RwLockReadGuard};
+    use super::{UPGRADABLE, UPGRADE, WRITE, place_of};
+
+    /// A read lock, unless a writer holds the lock. Then the caller holds none, and may stand in line.
+    #[track_caller]
+    fn pass_waiters<T: ?Sized>(lock: &RwLock<T>) -> Option<RwLockReadGuard<'_, T>> {
+        // SAFETY: nothing is unlocked through the raw lock, and the guard gets the share that is taken.
+        unsafe {
+            let raw = lock.raw();
+            let is_taken = raw.noted(READ, raw.0.try_enter(READ, At::Front));
+            is_taken.then(|| lock.make_read_guard_unchecked(Guard::new()))
+        }
+    }
+
+    impl<T: ?Sized> ReadRecursive<T> for RwLock<T> {
+        #[track_caller]
+        fn read_recursive(&self) -> RwLockReadGuard<'_, T> {
+            match pass_waiters(self) {
+                Some(guard) => guard,
+                None => self.read(),
+            }
+        }
+
+        #[track_caller]
+        fn try_read_recursive(&self) -> Option<RwLockReadGuard<'_, T>> {
+            pass_waiters(self).or_else(|| self.try_read())
+        }
+
+        #[track_caller]
+        fn try_read_recursive_for(&self, timeout: Duration) -> Option<RwLockReadGuard<'_, T>> {
+            pass_waiters(self).or_else(|| self.try_read_for(timeout))
+        }
+
+        #[track_caller]
+        fn try_read_recursive_until(&self, deadline: Instant) -> Option<RwLockReadGuard<'_, T>> {
+            pass_waiters(self).or_else(|| self.try_read_until(deadline))
+        }
+    }
 
     impl RawRwLock {
         #[inline]
@@ -168,6 +238,9 @@ mod traits {
         #[track_caller]
         fn try_take(&self, request: usize) -> Option<Guard> {
             let is_taken = self.0.try_enter(request, place_of(request));
+            if !is_taken {
+                note_failed_try(self);
+            }
             self.noted(request, is_taken).then(Guard::new)
         }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::{Wait, deadline_after};
+use rmi_runtime::raw::{Wait, deadline_after, note_failed_try};
 
 use crate::gate::{At, Gate, Rules};
 
@@ -82,6 +82,9 @@ impl Semaphore {
     #[track_caller]
     pub fn try_acquire_many(&self, permits: usize) -> Option<SemaphorePermit<'_>> {
         let is_taken = self.0.try_enter(count_of(permits).wrapping_neg(), At::Back);
+        if !is_taken {
+            note_failed_try(self);
+        }
         is_taken.then(|| SemaphorePermit(self, permits))
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Latch, Wait, deadline_after, spend};
+use rmi_runtime::raw::{Latch, Wait, deadline_after, note_failed_try, spend};
 
 /// Waits until all of its clones have been dropped, as `crossbeam_utils::sync::WaitGroup`.
 ///
@@ -54,7 +54,10 @@ impl WaitGroup {
     /// # Errors
     /// Hands the membership back if other members remain.
     pub fn try_wait(self) -> Result<(), Self> {
-        Arc::try_unwrap(self.0).map(drop).map_err(Self)
+        let others = Arc::try_unwrap(self.0).map(drop);
+        others
+            .inspect_err(|it| note_failed_try(&**it))
+            .map_err(Self)
     }
 
     /// Joins the group again if it still has members at the deadline.

@@ -102,7 +102,7 @@ impl Ring {
                 // since the kernel acts on it at submission, and takes entries in order.
                 unsafe { self.queue(&abort.user_data(UNWATCHED)) };
             }
-            completion.is_over.wait(wait, || ());
+            completion.is_over.wait(wait);
         };
         abort_on_unwind(|| self.courtesy.during(may_need_worker, call));
         match completion.result.get().expect("the completion has come") {

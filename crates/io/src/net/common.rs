@@ -212,6 +212,27 @@ macro_rules! stream_methods {
     };
 }
 
+/// After `shutdown(2)`, a blocking call on a Unix listener or datagram socket returns, while one that
+/// must not block goes on saying that it would. `closed` gives the blocking call's result.
+pub(super) fn unless_shut_down<R>(
+    socket: &impl std::os::fd::AsFd,
+    outcome: std::io::Result<R>,
+    closed: impl FnOnce() -> std::io::Result<R>,
+) -> std::io::Result<R> {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    if outcome
+        .as_ref()
+        .is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
+    {
+        let mut watched = [PollFd::new(socket, PollFlags::RDHUP)];
+        poll(&mut watched, Some(&Timespec::default()))?;
+        if watched[0].revents().contains(PollFlags::RDHUP) {
+            return closed();
+        }
+    }
+    outcome
+}
+
 macro_rules! listener_methods {
     ($ours:ident, $stream:ident, $address:ty) => {
         impl $ours {
@@ -236,7 +257,11 @@ macro_rules! listener_methods {
                 timeout: Option<Duration>,
             ) -> std::io::Result<($stream, $address)> {
                 let reason = &concat!(stringify!($ours), "::accept");
-                let (stream, address) = self.0.read_within(timeout, reason, |io| io.accept())?;
+                let (stream, address) = self.0.read_within(timeout, reason, |io| {
+                    // A client may have come just before the shutdown.
+                    let closed = || io.accept().or(Err(rustix::io::Errno::INVAL.into()));
+                    $crate::net::common::unless_shut_down(io, io.accept(), closed)
+                })?;
                 Ok(($stream(Source::new(stream)?), address))
             }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rmi_runtime::CancelToken;
 use rmi_runtime::raw::spend;
 
-use super::common::{connection_methods, socket_methods};
+use super::common::{connection_methods, socket_methods, unless_shut_down};
 use crate::patience::{Direction, check_cancellation, check_deadline};
 use crate::readiness::Source;
 
@@ -44,13 +44,18 @@ impl UnixDatagram {
     /// Parks until a datagram comes. What does not fit `buf` is dropped.
     #[track_caller]
     pub fn recv(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.0.read(&"UnixDatagram::recv", |io| io.recv(buf))
+        self.0.read(&"UnixDatagram::recv", |io| {
+            unless_shut_down(io, io.recv(buf), || io.recv(buf).or(Ok(0)))
+        })
     }
 
     /// Like [`recv`](Self::recv), with the sender's address.
     #[track_caller]
     pub fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.0.read(&"UnixDatagram::recv", |io| io.recv_from(buf))
+        self.0.read(&"UnixDatagram::recv", |io| {
+            let nobody = |_| Ok((0, net::UnixDatagram::unbound()?.local_addr()?));
+            unless_shut_down(io, io.recv_from(buf), || io.recv_from(buf).or_else(nobody))
+        })
     }
 
     /// Sends a datagram to the peer. Parks while its queue is full.

@@ -69,7 +69,7 @@ impl Completion {
         let pending = || abort_on_unwind(|| self.ticket().finish(post(self)));
         let mut is_late = false;
         if wait.deadline().is_none() {
-            self.done.wait(wait, pending);
+            self.done.wait_after(wait, pending);
         } else {
             self.is_timed.set(true);
             in_scheduler_context(pending);
@@ -80,7 +80,7 @@ impl Completion {
             if is_late {
                 self.is_withdrawn.set(true);
                 if self.in_flight.get() > 0 && abort_on_unwind(|| in_scheduler_context(abort)) {
-                    self.done.wait(wait, || ());
+                    self.done.wait(wait);
                 } else {
                     self.failure.set(Some(Error::timed_out()));
                 }

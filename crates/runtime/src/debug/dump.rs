@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::deadlock::Search;
 use super::frames::{Frame, Symbols};
-use crate::park::{Latch, Mailbox, Parker, Summary, Wait, assert_may_park, is_os_thread};
+use crate::park::{Latch, Parker, Summary, Wait, assert_may_park, is_os_thread};
 use crate::reactor::inspection::Inspection;
 use crate::reactor::pulse::Holder;
 use crate::runtime::{Door, Shared, spawn_unpinned};
@@ -131,7 +131,7 @@ pub(crate) fn take(shared: &Shared, after_asking: impl FnOnce()) -> Dump {
             threads: Vec::new(),
             backtraces: Vec::new(),
             waiting_tasks: (0..shared.doors.len())
-                .map(|it| shared.board.waiting_tasks(it))
+                .map(|it| shared.doors[it].backlog.len())
                 .sum(),
             deadlocks: cycles.iter().map(lines).collect(),
             stuck_reactors: Vec::new(),
@@ -203,7 +203,7 @@ pub(crate) fn take(shared: &Shared, after_asking: impl FnOnce()) -> Dump {
 fn holder_of(door: &Door) -> Holder {
     const PAUSE: Duration = Duration::from_millis(10);
     let (os_thread, beats) = (&door.pulse.os_thread, door.mailbox.beats());
-    Mailbox::new_epoch();
+    door.mailbox.change_stamp();
     let began = os_thread.cpu_time();
     let is_held = |_| {
         thread::sleep(PAUSE);

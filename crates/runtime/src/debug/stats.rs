@@ -126,7 +126,7 @@ impl Handle {
                 is_asleep: gauge.is_asleep(),
                 run_queue_delay_seconds: 0.0,
                 threads: shared.board.threads(index),
-                waiting_tasks: shared.board.waiting_tasks(index),
+                waiting_tasks: shared.doors[index].backlog.len(),
                 tasks_finished: shared.life.finished_on(index),
                 tasks_moved: gauge.tasks_moved.load(Relaxed),
                 lane_overflows: gauge.lane_overflows.load(Relaxed),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::deadlock::{Cycle, Search};
 use super::frames::Symbols;
 use super::printable;
-use crate::park::{Mailbox, OS_THREAD_WAITS, Summary, Wait};
+use crate::park::{OS_THREAD_WAITS, Summary, Wait};
 use crate::runtime::{Shared, spawn_unpinned};
 use crate::{Error, Handle, clock};
 
@@ -79,8 +79,8 @@ fn watch(shared: &Shared) {
         clock::advance_coarse();
         for reactor in 0..shared.doors.len() {
             watchdog.feel_pulse(reactor, tick);
+            shared.doors[reactor].mailbox.change_stamp();
         }
-        Mailbox::new_epoch();
         if shared.settings.finds_deadlocks {
             watchdog.look_for_deadlocks();
         }

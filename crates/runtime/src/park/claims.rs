@@ -90,6 +90,18 @@ impl Claims {
         self.unrecorded.store(0, Relaxed);
     }
 
+    #[inline(always)]
+    fn add(&self, count: u32, lock: usize, caller: &'static Location<'static>) {
+        let Some((word, at)) = self.held.get(count as usize) else {
+            return self
+                .unrecorded
+                .store(self.unrecorded.load(Relaxed) + 1, Relaxed);
+        };
+        word.store(lock, Relaxed);
+        at.set(Some(caller));
+        self.count.store(count + 1, Relaxed);
+    }
+
     #[inline]
     fn remove(&self, address: usize) -> bool {
         let count = self.count.load(Relaxed) as usize;
@@ -146,32 +158,43 @@ fn with_own(f: impl FnOnce(&Claims)) {
     }
 }
 
+/// The caller's, if it is a thread and holds this many locks.
+#[inline(always)]
+fn of_thread_holding(count: u32) -> Option<&'static Claims> {
+    let claims = &crate::context::current()?.label.claims;
+    (!cfg!(loom) && claims.count.load(Relaxed) == count).then_some(claims)
+}
+
 /// Records that the caller has taken the lock at `address`.
-#[inline]
+#[inline(always)]
 #[track_caller]
 pub fn note_locked(address: usize, mode: Mode) {
-    let caller = Location::caller();
-    with_own(|claims| {
-        let count = claims.count.load(Relaxed);
-        let Some((word, at)) = claims.held.get(count as usize) else {
-            return claims
-                .unrecorded
-                .store(claims.unrecorded.load(Relaxed) + 1, Relaxed);
-        };
-        word.store(address | mode as usize, Relaxed);
-        at.set(Some(caller));
-        claims.count.store(count + 1, Relaxed);
-    });
+    #[inline(never)]
+    fn in_general(word: usize, caller: &'static Location<'static>) {
+        with_own(|claims| claims.add(claims.count.load(Relaxed), word, caller));
+    }
+    let (word, caller) = (address | mode as usize, Location::caller());
+    match of_thread_holding(0) {
+        Some(claims) => claims.add(0, word, caller),
+        None => in_general(word, caller),
+    }
 }
 
 /// Comes before the lock at `address` is released.
-#[inline]
+#[inline(always)]
 pub fn note_unlocking(address: usize) {
-    with_own(|claims| {
-        if !claims.remove(address) {
-            claims.release_unknown(address);
-        }
-    });
+    #[inline(never)]
+    fn in_general(address: usize) {
+        with_own(|claims| {
+            if !claims.remove(address) {
+                claims.release_unknown(address);
+            }
+        });
+    }
+    match of_thread_holding(1).filter(|it| it.held[0].0.load(Relaxed) & !MODE_BITS == address) {
+        Some(claims) => claims.count.store(0, Relaxed),
+        None => in_general(address),
+    }
 }
 
 /// Says what the caller waits for, until it is dropped. It covers one park.

@@ -134,16 +134,21 @@ impl Label {
         self.scope.store(scope, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_task(&self) {
         self.spawned_at.set(None);
         self.claims.clear();
         if self.has_details.load(Relaxed) {
-            self.has_details.store(false, Relaxed);
-            self.name[1].store(0, Relaxed);
-            let details = mem::take(&mut *self.details.lock());
-            drop(details);
+            self.clear_details();
         }
+    }
+
+    #[inline(never)]
+    fn clear_details(&self) {
+        self.has_details.store(false, Relaxed);
+        self.name[1].store(0, Relaxed);
+        let details = mem::take(&mut *self.details.lock());
+        drop(details);
     }
 
     /// For the parker's owner.

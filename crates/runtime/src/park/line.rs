@@ -276,6 +276,19 @@ impl Claimed {
         }
     }
 
+    /// Like dropping it, and quicker if it has one thread of this reactor.
+    #[inline(always)]
+    pub(super) fn deliver_here(self) {
+        let is_sole = |it: &&Parker| it.next.get().is_some_and(|next| ptr::eq(next, *it));
+        if self
+            .latest
+            .filter(is_sole)
+            .is_some_and(Parker::deliver_here)
+        {
+            std::mem::forget(self);
+        }
+    }
+
     #[inline(never)]
     fn deliver(latest: &'static Parker) {
         let mut cursor = latest.next.get();

@@ -22,35 +22,60 @@ impl LocalEvent {
     #[inline]
     pub fn set(&self) {
         self.is_set.set(true);
-        drop(self.waiters.take());
+        self.waiters.take().deliver_here();
     }
 
-    /// Unless the event is set, calls `pending` in scheduler context and parks until it is.
-    /// The wait's deadline is ignored.
+    /// Parks until the event is set. The wait's deadline is ignored.
     ///
     /// # Panics
-    /// If the caller is not a thread, or if `pending` panics.
+    /// If the event is not set and the caller is not a thread.
     #[inline(always)]
-    pub fn wait(&self, wait: &Wait, pending: impl FnOnce()) {
-        if self.is_set.get() {
-            return;
-        }
-        let Some(thread) = Running::thread() else {
-            super::assert_may_park(wait);
-            panic!(
-                "{} needs an rmi thread; use IVar on an OS thread",
-                wait.reason
-            );
-        };
-        thread.in_scheduler_context(pending);
-        // Nothing has run on this reactor since `pending`, so no wake can have been missed.
+    pub fn wait(&self, wait: &Wait) {
         if !self.is_set.get() {
-            let parker = Parker::begin(wait).unwrap_or_else(|| wait.refuse());
-            let mut waiters = self.waiters.take();
-            waiters.push(parker);
-            self.waiters.set(waiters);
+            let parker = thread_for(wait).parker();
+            self.add(parker.begin_own(wait).unwrap_or_else(|| wait.refuse()));
             // SAFETY: the wait was begun above on the caller's parker.
             unsafe { parker.park(None) };
         }
     }
+
+    /// Like [`wait`](Self::wait), and calls `pending` in scheduler context once the thread has
+    /// stopped, unless the event is set.
+    ///
+    /// # Panics
+    /// With `pending`'s panic too.
+    #[inline(always)]
+    pub fn wait_after(&self, wait: &Wait, pending: impl FnOnce()) {
+        if !self.is_set.get() {
+            let thread = thread_for(wait);
+            let stays_parked = move || {
+                pending();
+                !self.is_set.get() && {
+                    self.add(thread.parker());
+                    true
+                }
+            };
+            // SAFETY: only `set` takes the waiters, and it delivers each once.
+            unsafe { thread.park_after(wait, stays_parked) };
+        }
+    }
+
+    #[inline(always)]
+    fn add(&self, parker: &'static Parker) {
+        let mut waiters = self.waiters.take();
+        waiters.push(parker);
+        // What it replaces is the empty list that `take` left.
+        std::mem::forget(self.waiters.replace(waiters));
+    }
+}
+
+#[inline(always)]
+fn thread_for(wait: &Wait) -> Running {
+    #[cold]
+    fn refuse(wait: Wait) -> ! {
+        super::assert_may_park(&wait);
+        let reason = wait.reason;
+        panic!("{reason} needs an rmi thread; use IVar on an OS thread");
+    }
+    Running::thread().unwrap_or_else(|| refuse(*wait))
 }

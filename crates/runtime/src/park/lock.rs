@@ -137,6 +137,23 @@ impl RawLock {
         }
     }
 
+    #[inline(always)]
+    fn order_unbiased(&self) {
+        fence(SeqCst);
+        // An owner elsewhere skips its fence, so it has to be revoked.
+        if self.owner.load(Acquire) != NOBODY {
+            self.take_away_bias();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_away_bias(&self) {
+        self.lock_unbiased();
+        // SAFETY: that has taken `locked`.
+        unsafe { self.unlock_unbiased() };
+    }
+
     #[cold]
     fn revoke(&self) {
         let owner = self.owner.load(Relaxed);
@@ -183,7 +200,7 @@ impl RawLock {
         // SAFETY: passed on from the caller.
         if unsafe { self.lengthen_streak(1) } {
             self.owner.store(Place::id(Place::of_caller()), Relaxed);
-            // With the fence in `is_clear`: it sees the bias, or the owner sees what it wrote.
+            // With the fence in `order`: it sees the bias, or the owner sees what it wrote.
             fence(SeqCst);
         }
         self.locked.store(false, Release);
@@ -234,24 +251,17 @@ impl<T> Lock<T> {
         }
     }
 
-    /// The lock-free half of a store-then-load handshake; [`Held::fence`] is the other half.
-    ///
-    /// If this returns true, any holder that sets `flag` and then calls `fence` sees what the
-    /// caller has written. Otherwise the caller must take the lock.
+    /// Orders the caller's stores before its loads, as a `SeqCst` fence does, toward the other
+    /// callers of this and of [`Held::fence`]. It is free while the lock is biased to the caller.
     #[inline(always)]
-    pub(crate) fn is_clear(&self, flag: &AtomicBool) -> bool {
+    pub(crate) fn order(&self) {
         barrier::light();
         if self.raw.owner.load(Relaxed) != Place::id(Place::of_caller()) {
-            fence(SeqCst);
-            // An owner elsewhere skips its fence, so it has to be revoked.
-            if self.raw.owner.load(Acquire) != NOBODY {
-                return false;
-            }
+            self.raw.order_unbiased();
         }
-        !flag.load(Relaxed)
     }
 
-    /// Counts `uses` calls of [`is_clear`](Self::is_clear) toward a bias.
+    /// Counts `uses` calls of [`order`](Self::order) toward a bias.
     #[inline]
     pub(crate) fn count_uses(&self, uses: u32) {
         if self.raw.owner.load(Relaxed) == NOBODY && Place::of_caller().is_some() {
@@ -276,7 +286,7 @@ impl<'a, T> Held<'a, T> {
         self.lock
     }
 
-    /// See [`Lock::is_clear`].
+    /// See [`Lock::order`].
     #[inline(always)]
     pub(crate) fn fence(&self) {
         if self.bias.is_none() {

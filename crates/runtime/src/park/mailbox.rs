@@ -7,13 +7,14 @@
 //! | --- | --- |
 //! | null | nothing to do |
 //! | `ASLEEP` | nothing to do, and whoever changes that must ring the bell |
+//! | `QUIET` | nothing to do, and the reactor takes no turn for its task queue until that changes |
 //! | `NUDGED` | no wakes, but the reactor must take another turn before it sleeps |
 //! | a parker | the latest of a chain of wakes |
 #![allow(unsafe_code)]
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::time::Duration;
 use std::{io, iter, ptr};
@@ -25,18 +26,24 @@ use crate::model::{AtomicPtr, fence};
 use crate::sys::bell::Bell;
 
 const EMPTY: *mut Parker = ptr::null_mut();
-const ASLEEP: *mut Parker = ptr::without_provenance_mut(1);
-const NUDGED: *mut Parker = ptr::without_provenance_mut(2);
-
-static EPOCH: AtomicU64 = AtomicU64::new(1);
+const QUIET: *mut Parker = ptr::without_provenance_mut(1);
+const ASLEEP: *mut Parker = ptr::without_provenance_mut(2);
+const NUDGED: *mut Parker = ptr::without_provenance_mut(3);
 
 #[repr(align(128))]
 pub(crate) struct Mailbox {
     word: AtomicPtr<Parker>,
     /// `None` in a simulation, where the driver looks at the word.
     bell: Option<Arc<Bell>>,
-    /// The epoch of the reactor's latest turn or switch. A count would chain each switch to the last.
-    beats: CachePadded<AtomicU64>,
+    pulse: CachePadded<Pulse>,
+}
+
+/// Shows that a reactor makes progress, at the cost of one comparison for each switch.
+struct Pulse {
+    /// Odd. Whoever wants a sign of life changes it.
+    stamp: AtomicU32,
+    /// The stamp at the reactor's latest turn or switch.
+    beat: AtomicU32,
 }
 
 fn chain(word: *mut Parker) -> Option<&'static Parker> {
@@ -52,23 +59,33 @@ impl Mailbox {
                 .then(Bell::new)
                 .transpose()?
                 .map(Arc::new),
-            beats: CachePadded::default(),
+            pulse: CachePadded::new(Pulse {
+                stamp: AtomicU32::new(1),
+                beat: AtomicU32::new(0),
+            }),
         })
     }
 
-    /// For the reactor only.
     #[inline(always)]
-    pub(crate) fn beat(&self) {
-        self.beats.store(EPOCH.load(Relaxed), Relaxed);
+    pub(crate) fn stamp(&self) -> u32 {
+        self.pulse.stamp.load(Relaxed)
+    }
+
+    /// For the reactor only. Returns the stamp.
+    #[inline(always)]
+    pub(crate) fn beat(&self) -> u32 {
+        let stamp = self.pulse.stamp.load(Acquire);
+        self.pulse.beat.store(stamp, Relaxed);
+        stamp
     }
 
     pub(crate) fn beats(&self) -> u64 {
-        self.beats.load(Relaxed)
+        self.pulse.beat.load(Relaxed).into()
     }
 
     /// Has every later beat differ from those that have been read.
-    pub(crate) fn new_epoch() {
-        EPOCH.fetch_add(1, SeqCst);
+    pub(crate) fn change_stamp(&self) {
+        self.pulse.stamp.fetch_add(2, SeqCst);
     }
 
     pub(crate) fn is_asleep(&self) -> bool {
@@ -107,16 +124,33 @@ impl Mailbox {
 
     /// A cheaper [`nudge`](Self::nudge), after work that `sleep`'s `has_work` looks for.
     #[inline]
-    pub(crate) fn nudge_if_asleep(&self) {
+    pub(crate) fn nudge_if_away(&self) {
         fence(SeqCst);
-        if self.word.load(Relaxed) == ASLEEP {
+        if matches!(self.word.load(Relaxed), ASLEEP | QUIET) {
             self.nudge();
         }
     }
 
     #[inline(always)]
     pub(crate) fn has_mail(&self) -> bool {
-        self.word.load(Relaxed) != EMPTY
+        !matches!(self.word.load(Relaxed), EMPTY | QUIET)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.word.load(Relaxed) == QUIET
+    }
+
+    /// Has whoever brings work nudge the reactor, unless there is some already. For the reactor only.
+    pub(crate) fn begin_quiet(&self, has_work: impl FnOnce() -> bool) {
+        if !self.is_quiet() {
+            self.mark(QUIET, has_work);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn end_quiet(&self) {
+        self.unmark(QUIET);
     }
 
     /// Takes the wakes, oldest first. For the reactor only.
@@ -148,23 +182,28 @@ impl Mailbox {
 
     /// Says whether the reactor now counts as asleep.
     pub(crate) fn begin_doze(&self, has_work: impl FnOnce() -> bool) -> bool {
-        if self
-            .word
-            .compare_exchange(EMPTY, ASLEEP, AcqRel, Relaxed)
-            .is_err()
-        {
+        self.mark(ASLEEP, has_work)
+    }
+
+    pub(crate) fn end_doze(&self) {
+        self.unmark(ASLEEP);
+    }
+
+    fn mark(&self, marker: *mut Parker, has_work: impl FnOnce() -> bool) -> bool {
+        let marked = self.word.compare_exchange(EMPTY, marker, AcqRel, Relaxed);
+        if marked.is_err() {
             return false;
         }
-        // With the fence in `nudge_if_asleep`: it sees `ASLEEP`, or `has_work` sees its work.
+        // With the fence in `nudge_if_away`: it sees the marker, or `has_work` sees its work.
         fence(SeqCst);
         let has_work = has_work();
         if has_work {
-            self.end_doze();
+            self.unmark(marker);
         }
         !has_work
     }
 
-    pub(crate) fn end_doze(&self) {
-        let _ = self.word.compare_exchange(ASLEEP, EMPTY, AcqRel, Relaxed);
+    fn unmark(&self, marker: *mut Parker) {
+        let _ = self.word.compare_exchange(marker, EMPTY, AcqRel, Relaxed);
     }
 }

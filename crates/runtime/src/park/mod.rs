@@ -22,6 +22,8 @@ mod local;
 mod lock;
 mod mailbox;
 mod monitor;
+mod owner_lock;
+mod pair;
 mod parker;
 mod static_ref;
 
@@ -31,16 +33,19 @@ use std::time::Instant;
 pub use any::{Enrolment, wait_any};
 pub(crate) use claims::OS_THREAD_WAITS;
 pub use claims::{Awaiting, Mode, note_locked, note_unlocking};
-pub(crate) use label::{Details, Summary, threads_of};
+pub(crate) use label::{Details, Label, Summary, threads_of};
 pub use latch::Latch;
 pub use local::LocalEvent;
 pub(crate) use lock::{Lock, Place};
 pub(crate) use mailbox::Mailbox;
 pub use monitor::{Guard, Monitor};
+pub(crate) use owner_lock::{Owner, Visitor};
+pub use pair::{Pair, Peer};
 pub(crate) use parker::Parker;
-pub(crate) use static_ref::StaticRef;
+pub use static_ref::StaticRef;
 
 use crate::context;
+use crate::sched::{CALLS_PER_SLICE, Calls, Running};
 
 /// Why a thread parks. The double reference fits an atomic pointer.
 pub(crate) type Reason = &'static &'static str;
@@ -119,7 +124,7 @@ pub fn is_os_thread() -> bool {
 /// Runs `f` where it cannot park: for a thread, on its reactor's own stack (invariant 7).
 #[inline]
 pub fn in_scheduler_context<R>(f: impl FnOnce() -> R) -> R {
-    match crate::sched::Running::thread() {
+    match Running::thread() {
         Some(thread) => thread.in_scheduler_context(f),
         None => f(),
     }
@@ -128,22 +133,25 @@ pub fn in_scheduler_context<R>(f: impl FnOnce() -> R) -> R {
 /// Counts `calls` blocking calls against the current thread's budget, and yields when that is
 /// used up (invariant 8).
 #[inline(always)]
-#[track_caller]
 pub fn spend(calls: u32) {
-    let left = context::with(|context| {
-        context.budget.set(context.budget.get() - calls as i32);
-        context.budget.get()
-    });
-    if left < 0 {
+    if context::with(|context| context.allowance.spend(calls)) {
         overspent();
     }
 }
 
 #[cold]
-#[track_caller]
 fn overspent() {
-    context::with(|context| context.budget.set(crate::sched::CALLS_PER_SLICE));
-    if let Some(thread) = crate::sched::Running::thread().filter(|it| !it.is_unpreemptible()) {
-        thread.yield_now(Wait::new(&"its next turn"));
+    context::with(|context| context.allowance.renew(Calls::new(CALLS_PER_SLICE)));
+    if Running::thread().is_some_and(|it| !it.is_unpreemptible()) {
+        Running::yield_now();
+    }
+}
+
+/// Counts a `try_` call on `object` that has failed. A thread that is plainly spinning yields, since
+/// what it waits for may need its reactor (invariant 7).
+#[inline]
+pub fn note_failed_try<T: ?Sized>(object: &T) {
+    if let Some(thread) = Running::thread() {
+        thread.note_failed_try(std::ptr::from_ref(object).addr());
     }
 }

@@ -8,7 +8,6 @@ use std::ptr;
 use super::line::{Choice, Claimed, Kind, Line, Node};
 use super::lock::{Held, Lock};
 use super::{Parker, Wait};
-use crate::model::AtomicBool;
 use crate::{const_fn, context};
 
 /// A value, and `LINES` lines of threads that wait for it to change.
@@ -44,23 +43,18 @@ impl<T, const LINES: usize> Monitor<T, LINES> {
         }
     }
 
-    /// Checks for a waiter without the lock, after the caller has written what it waits for.
-    ///
-    /// If this returns true, any waiter that sets `flag` and then calls [`Guard::fence`] sees
-    /// that write. Otherwise the caller must take the lock and look.
+    /// See [`Lock::order`].
     #[inline(always)]
-    pub fn is_clear(&self, flag: &AtomicBool) -> bool {
-        self.0.is_clear(flag)
+    pub(super) fn order(&self) {
+        self.0.order();
     }
 
-    /// Reports `uses` calls of [`is_clear`](Self::is_clear), which get cheaper once they have
-    /// all come from one reactor for a while.
     #[inline]
-    pub fn count_uses(&self, uses: u32) {
+    pub(super) fn count_uses(&self, uses: u32) {
         self.0.count_uses(uses);
     }
 
-    pub(super) fn wait_until_released(&self) {
+    pub(crate) fn wait_until_released(&self) {
         self.0.wait_until_released();
     }
 }
@@ -111,6 +105,11 @@ impl<T, const LINES: usize> Guard<'_, T, LINES> {
         self.held.lines[line].is_empty()
     }
 
+    /// The notes of those in `line`, from the front.
+    pub fn notes(&self, line: usize) -> impl Iterator<Item = usize> {
+        self.held.lines[line].iter().map(Node::note)
+    }
+
     /// Whether [`wake_one`](Self::wake_one) would find somebody other than the caller.
     pub fn has_waiter(&self, line: usize) -> bool {
         let caller = Parker::of_caller().map_or(ptr::null(), ptr::from_ref);
@@ -147,16 +146,18 @@ impl<T, const LINES: usize> Guard<'_, T, LINES> {
         lines[line].claim_first(claimed, reply, accept)
     }
 
-    /// Wakes waiters from the front while `admit` accepts their notes, and calls `admitted` with
-    /// the note of each one that had not timed out.
+    /// Wakes waiters from the front while `admit` accepts their notes, passing over those that `skip`
+    /// accepts. Calls `admitted` with the note of each one that had not timed out.
     pub fn wake_while(
         &mut self,
         line: usize,
         admit: impl Fn(usize) -> bool,
+        skip: impl Fn(usize) -> bool,
         mut admitted: impl FnMut(usize),
     ) {
         let choose = |node: &Node| match admit(node.note()) || !node.parker().is_waiting() {
             true => Choice::Take,
+            false if skip(node.note()) => Choice::Skip,
             false => Choice::Stop,
         };
         self.claim(line, 0, choose, |node| {
@@ -186,9 +187,9 @@ impl<T, const LINES: usize> Guard<'_, T, LINES> {
         self.claim(line, 0, choose, |_| true);
     }
 
-    /// See [`Monitor::is_clear`].
+    /// See [`Lock::order`].
     #[inline(always)]
-    pub fn fence(&self) {
+    pub(super) fn fence(&self) {
         self.held.fence();
     }
 

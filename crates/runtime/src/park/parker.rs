@@ -17,18 +17,20 @@ use super::label::Label;
 use super::line::OwnNode;
 use super::{Mailbox, StaticRef, Wait};
 use crate::model::{AtomicU8, AtomicU32};
-use crate::sched::{Entry, Fiber};
+use crate::sched::{Entry, Fiber, Pause};
 use crate::sys::futex;
-use crate::{clock, context};
+use crate::{Priority, clock, context};
 
 // | `state` | Meaning | Left by |
 // | --- | --- | --- |
 // | `IDLE` | not in a wait | the owner, to `WAITING` |
 // | `WAITING` | in a wait that nobody has ended | the one claimant, to `CLAIMED` |
 // | `CLAIMED` | the claimant owes one delivery | the owner, to `IDLE`, once delivered |
+// | `QUEUED` | delivered, and in its reactor's ordinary list | the owner, to `IDLE`; or that reactor |
 const IDLE: u8 = 0;
 const WAITING: u8 = 1;
 const CLAIMED: u8 = 2;
+const QUEUED: u8 = 3;
 
 // `signal` carries the delivery to an OS thread.
 const PENDING: u32 = 0;
@@ -40,6 +42,7 @@ const DELIVERED: u32 = 2;
 #[repr(C, align(64))]
 pub(crate) struct Parker {
     state: AtomicU8,
+    is_high: std_atomic::AtomicBool,
     signal: AtomicU32,
     /// The mailbox of the thread's reactor. Null for an OS thread.
     home: std_atomic::AtomicPtr<Mailbox>,
@@ -67,6 +70,7 @@ impl Parker {
             std::hint::black_box(&super::debugger::RMI_PARKER_LAYOUT);
             let parker: &'static Self = Box::leak(Box::new(Self {
                 state: AtomicU8::new(IDLE),
+                is_high: std_atomic::AtomicBool::new(false),
                 signal: AtomicU32::new(PENDING),
                 home: std_atomic::AtomicPtr::default(),
                 next: StaticRef::none(),
@@ -137,6 +141,25 @@ impl Parker {
     }
 
     #[inline(always)]
+    pub(crate) fn priority(&self) -> Priority {
+        match self.is_high.load(Relaxed) {
+            true => Priority::High,
+            false => Priority::Normal,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_priority(&self, priority: Priority) {
+        self.is_high.store(priority == Priority::High, Relaxed);
+    }
+
+    /// It is 0 outside a wait, and always below `u8::MAX`.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> u8 {
+        self.state.load(Relaxed)
+    }
+
+    #[inline(always)]
     pub(crate) fn is_idle(&self) -> bool {
         self.state.load(Relaxed) == IDLE
     }
@@ -150,10 +173,17 @@ impl Parker {
     /// on to [`park`](Self::park) or [`abort`](Self::abort).
     #[inline(always)]
     pub(crate) fn begin(wait: &Wait) -> Option<&'static Self> {
-        let parker = Self::of_caller().filter(|parker| parker.is_idle())?;
-        parker.state.store(WAITING, Relaxed);
-        parker.label.set_wait(wait);
-        Some(parker)
+        Self::of_caller()?.begin_own(wait)
+    }
+
+    /// Like [`begin`](Self::begin), for the caller's own parker.
+    #[inline(always)]
+    pub(crate) fn begin_own(&'static self, wait: &Wait) -> Option<&'static Self> {
+        self.is_idle().then(|| {
+            self.state.store(WAITING, Relaxed);
+            self.label.set_wait(wait);
+            self
+        })
     }
 
     /// Tries to be the one who ends the wait. The winner must [`deliver`](Self::deliver).
@@ -170,7 +200,19 @@ impl Parker {
         self.state.store(CLAIMED, Relaxed);
     }
 
-    /// Makes a waiter that the caller has claimed ready, if it is on the caller's reactor.
+    /// For the thread's reactor, which has claimed its wait or been given it.
+    #[inline(always)]
+    pub(crate) fn mark_queued(&self) {
+        self.state.store(QUEUED, Relaxed);
+    }
+
+    /// For the thread's reactor.
+    #[inline(always)]
+    pub(crate) fn is_queued(&self) -> bool {
+        self.state.load(Relaxed) == QUEUED
+    }
+
+    /// Makes a waiter that the caller has claimed, or alone can, ready if it is on the caller's reactor.
     /// Otherwise returns false, and the delivery is still owed.
     #[inline(always)]
     pub(super) fn deliver_here(&'static self) -> bool {
@@ -213,7 +255,7 @@ impl Parker {
             }
             self.entry.note_frame();
             // SAFETY: a caller whose parker has a home is that thread, running.
-            unsafe { self.fiber.suspend() };
+            unsafe { self.fiber.suspend(Pause::PARKED) };
             if deadline.is_some() {
                 crate::sched::disarm_timer(self);
             }

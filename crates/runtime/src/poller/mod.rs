@@ -112,7 +112,7 @@ fn register(name: String, poller: Box<dyn Poller>, schedule: Schedule) -> Poller
         schedule,
         is_active: Rc::clone(&is_active),
     };
-    context::with_reactor(|reactor| reactor.map(|reactor| reactor.pollers.add(registration)))
+    context::with_reactor(|reactor| reactor.map(|reactor| reactor.add_poller(registration)))
         .expect("a poller belongs to a reactor; register it from a thread, as in spawn_on");
     PollerHandle(Some(is_active))
 }

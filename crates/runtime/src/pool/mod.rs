@@ -24,6 +24,8 @@ pub(crate) struct Held {
 enum StackFrom {
     Reserve,
     Pool,
+    /// Beyond the pool's limit, with no permit.
+    Overdraft,
 }
 
 /// The limit that keeps a task from starting.
@@ -74,6 +76,21 @@ impl Held {
         Ok(())
     }
 
+    pub(crate) fn overdraw(&mut self) {
+        self.stack.get_or_insert(StackFrom::Overdraft);
+    }
+
+    #[inline]
+    pub(crate) fn is_overdrawn(self) -> bool {
+        self.stack == Some(StackFrom::Overdraft)
+    }
+
+    /// Whether it is just what a plain task needs.
+    #[inline]
+    pub(crate) fn is_plain(self) -> bool {
+        !self.cap && self.stack == Some(StackFrom::Pool)
+    }
+
     #[inline]
     fn sources<'a>(
         self,
@@ -83,6 +100,7 @@ impl Held {
         let stack = self.stack.and_then(|from| match from {
             StackFrom::Reserve => class.and_then(Class::reserve_permits),
             StackFrom::Pool => Some(&shared.pool),
+            StackFrom::Overdraft => None,
         });
         let cap = class.and_then(Class::cap_permits).filter(|_| self.cap);
         [stack, cap]

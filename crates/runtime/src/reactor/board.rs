@@ -7,6 +7,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::gauge::Gauge;
+use crate::sched::ActiveThreads;
 
 /// The state of a reactor that asks, and what it adds to the count of askers.
 #[derive(Clone, Copy)]
@@ -17,10 +18,17 @@ pub(super) enum Asker {
     Asleep = 1 << 32,
 }
 
+const NOBODY: usize = usize::MAX;
+
+/// However many more parked threads one reactor has than another, they count as this many. That is
+/// enough to keep long-lived threads level, and too little to outweigh real load.
+const MOST_PARKED_LEAD: isize = 64;
+
 struct Row {
     /// Threads and waiting tasks.
     load: AtomicUsize,
     threads: AtomicUsize,
+    activity: AtomicU64,
     /// An [`Asker`], or 0.
     request: AtomicU64,
 }
@@ -31,6 +39,8 @@ pub(crate) struct Board {
     pub(crate) gauges: Box<[Gauge]>,
     /// At least the sum of the requests, so that busy reactors check one word.
     askers: CachePadded<AtomicU64>,
+    /// The sleeping reactor that wakes to look for tasks that are held up, or `NOBODY`.
+    watcher: CachePadded<AtomicUsize>,
     turn: CachePadded<AtomicUsize>,
 }
 
@@ -40,21 +50,30 @@ impl Board {
         let row = |_| Row {
             load: AtomicUsize::new(0),
             threads: AtomicUsize::new(0),
+            activity: AtomicU64::new(0),
             request: AtomicU64::new(Asker::Awake as u64),
         };
         Self {
             rows: (0..reactors).map(row).map(CachePadded::new).collect(),
             gauges: (0..reactors).map(|_| Gauge::default()).collect(),
             askers: CachePadded::new(AtomicU64::new(reactors as u64)),
+            watcher: CachePadded::new(AtomicUsize::new(NOBODY)),
             turn: CachePadded::default(),
         }
     }
 
     #[inline(always)]
-    pub(super) fn publish(&self, reactor: usize, load: usize, threads: usize) {
+    pub(super) fn publish(
+        &self,
+        reactor: usize,
+        load: usize,
+        threads: usize,
+        active: ActiveThreads,
+    ) {
         let row = &self.rows[reactor];
         row.load.store(load, Relaxed);
         row.threads.store(threads, Relaxed);
+        row.activity.store(active.0, Relaxed);
     }
 
     #[inline(always)]
@@ -66,12 +85,34 @@ impl Board {
         self.rows[reactor].threads.load(Relaxed)
     }
 
-    pub(crate) fn waiting_tasks(&self, reactor: usize) -> usize {
-        self.load(reactor).saturating_sub(self.threads(reactor))
+    #[inline(always)]
+    pub(super) fn has_watcher(&self) -> bool {
+        self.watcher.load(Relaxed) != NOBODY
     }
 
-    pub(crate) fn load(&self, reactor: usize) -> usize {
-        self.rows[reactor].load.load(Relaxed)
+    pub(super) fn is_watcher(&self, reactor: usize) -> bool {
+        self.watcher.load(Relaxed) == reactor
+    }
+
+    /// Fails if there is one.
+    pub(super) fn appoint_watcher(&self, reactor: usize) -> bool {
+        let appoint = || {
+            self.watcher
+                .compare_exchange(NOBODY, reactor, AcqRel, Relaxed)
+        };
+        !self.has_watcher() && appoint().is_ok()
+    }
+
+    /// For `reactor` only. Says whether it was the watcher.
+    pub(super) fn dismiss_watcher(&self, reactor: usize) -> bool {
+        self.is_watcher(reactor) && self.watcher.swap(NOBODY, AcqRel) == reactor
+    }
+
+    pub(super) fn awake_asker_besides(&self, reactor: usize) -> Option<usize> {
+        let is_asking = |row: &Row| row.request.load(Relaxed) == Asker::Awake as u64;
+        let any = self.askers.load(Relaxed) as u32 > 0;
+        let mut others = (0..self.rows.len()).filter(|&index| index != reactor);
+        any.then(|| others.find(|&index| is_asking(&self.rows[index])))?
     }
 
     /// The reactor has no request at present.
@@ -107,13 +148,31 @@ impl Board {
             .min_by_key(|&(_, load)| load)
     }
 
-    /// The least loaded other reactor whose load is at most `most`. One that is awake goes first.
-    pub(super) fn lightest_besides(&self, reactor: usize, most: usize) -> Option<(usize, usize)> {
+    /// The other reactor that `reactor` leads by the most, if that is at least `least`, and the lead.
+    /// One that is awake goes first. `active` and `parked` are the caller's own threads.
+    pub(super) fn most_led_by(
+        &self,
+        reactor: usize,
+        (active, parked): (usize, usize),
+        least: usize,
+        age: Duration,
+    ) -> Option<(usize, usize)> {
+        let lead_over = |row: &Row| {
+            let its_active = ActiveThreads(row.activity.load(Relaxed)).at(age);
+            let its_parked = row.threads.load(Relaxed).saturating_sub(its_active);
+            let its_work = row.load.load(Relaxed).saturating_sub(its_parked);
+            let in_parked = parked as isize - its_parked as isize;
+            let lead = in_parked.clamp(-MOST_PARKED_LEAD, MOST_PARKED_LEAD);
+            usize::try_from(active as isize - its_work as isize + lead).ok()
+        };
         [false, true].into_iter().find_map(|is_asleep| {
-            self.lightest(|index, _| {
-                index != reactor && self.gauges[index].is_asleep() == is_asleep
-            })
-            .filter(|&(_, load)| load <= most)
+            let is_candidate =
+                |&index: &usize| index != reactor && self.gauges[index].is_asleep() == is_asleep;
+            let others = (0..self.rows.len()).rev().filter(is_candidate);
+            let leads = others.filter_map(|index| Some((index, lead_over(&self.rows[index])?)));
+            leads
+                .max_by_key(|&(_, lead)| lead)
+                .filter(|&(_, lead)| lead >= least)
         })
     }
 

@@ -1,9 +1,10 @@
-//! Reports a pool or a class whose threads seem stuck while tasks wait to start.
+//! Watches the tasks that wait for the pool or for their class. If its threads seem stuck, the tasks get
+//! an [overdraft](super::overdraft) where that helps, and otherwise there is a report.
 
 use std::time::{Duration, Instant};
 
 use super::Reactor;
-use super::backlog::{Blocked, Queue};
+use super::class_queue::{Blocked, ClassQueue};
 use crate::park::{Summary, threads_of};
 use crate::pool::Limit;
 use crate::{Error, clock};
@@ -14,33 +15,48 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// After this long, one such thread is enough. The others may be tickers, which never end.
 const LONG_PATIENCE: Duration = Duration::from_secs(5);
 
-impl Queue {
+/// The first look at a queue that has started no task. The pause then doubles, up to `PATIENCE`.
+const FIRST_CHECK: Duration = Duration::from_millis(10);
+
+impl ClassQueue {
     /// Records that the first task cannot start.
     pub(super) fn block(&mut self, limit: Limit) {
-        let blocked = self.blocked.get_or_insert_with(|| Blocked {
-            limit,
-            since: clock::now(),
-            check_at: clock::deadline_after(PATIENCE),
-        });
+        let len = self.len();
+        let blocked = self.blocked.get_or_insert_with(|| Blocked::new(limit, len));
         blocked.limit = limit;
+    }
+
+    /// Records that a task has started, although the first still cannot.
+    pub(super) fn restart_wait(&mut self) {
+        self.blocked = self
+            .blocked
+            .take()
+            .map(|it| Blocked::new(it.limit, self.len()));
+    }
+}
+
+impl Blocked {
+    fn new(limit: Limit, tasks: usize) -> Self {
+        let since = clock::now();
+        Self {
+            limit,
+            since,
+            // A look reads every task, and must take a small part of the time.
+            check_at: since + FIRST_CHECK + Duration::from_nanos(100 * tasks as u64),
+            is_reported: false,
+        }
     }
 }
 
 impl Reactor {
-    /// Reports each queue that has been stuck for a while, once. Returns when to look again.
+    /// Lets each queue that has been stuck for a while overdraw, or reports it once. Returns when to
+    /// look again.
     pub(super) fn check_for_exhaustion(&self, now: Instant) -> Option<Instant> {
+        if self.backlog.len() == 0 {
+            return None;
+        }
         let next_checks = (0..self.backlog.positions()).filter_map(|position| {
-            let (report, next_check) = self.backlog.with(position, |queue| {
-                let blocked = queue.blocked.as_ref()?;
-                let check_at = blocked.check_at?;
-                if now < check_at {
-                    return Some((None, Some(check_at)));
-                }
-                let report = self.diagnose(queue, blocked.limit, now - blocked.since);
-                let next_check = report.is_none().then(|| now + PATIENCE);
-                queue.blocked.as_mut()?.check_at = next_check;
-                Some((report, next_check))
-            })?;
+            let (report, next_check) = self.backlog.with(position, |it| self.check(it, now))?;
             if let Some(report) = report {
                 self.shared().report(&report);
                 // The user's reporter may have woken or spawned something.
@@ -51,8 +67,38 @@ impl Reactor {
         next_checks.min()
     }
 
+    fn check(
+        &self,
+        queue: &mut ClassQueue,
+        now: Instant,
+    ) -> Option<(Option<Error>, Option<Instant>)> {
+        let blocked = queue.blocked.as_ref()?;
+        let (limit, waited, is_reported) =
+            (blocked.limit, now - blocked.since, blocked.is_reported);
+        if now < blocked.check_at {
+            // A simulation that is stuck must come to an end.
+            let is_over = is_reported && self.shared().is_simulated;
+            return Some((None, (!is_over).then_some(blocked.check_at)));
+        }
+        let is_due = waited >= PATIENCE && !is_reported;
+        let mut report = is_due
+            .then(|| self.diagnose(queue, limit, waited))
+            .flatten();
+        let had_overdraft = queue.may_overdraw;
+        self.review_overdraft(queue, limit, is_reported || report.is_some());
+        if queue.may_overdraw {
+            self.core.mailbox().nudge();
+            report = report.filter(|_| had_overdraft);
+        }
+        let blocked = queue.blocked.as_mut()?;
+        blocked.is_reported |= report.is_some();
+        let pause = PATIENCE.checked_sub(waited).filter(|it| !it.is_zero());
+        blocked.check_at = now + pause.unwrap_or(PATIENCE).min(waited);
+        Some((report, Some(blocked.check_at)))
+    }
+
     #[cold]
-    fn diagnose(&self, queue: &Queue, limit: Limit, waited: Duration) -> Option<Error> {
+    fn diagnose(&self, queue: &ClassQueue, limit: Limit, waited: Duration) -> Option<Error> {
         let shared = self.shared();
         let could_make_room = |thread: &Summary| {
             let is_same_class = queue.class != 0 && thread.details.class == queue.class;

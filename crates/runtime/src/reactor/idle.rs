@@ -45,12 +45,13 @@ impl Idle {
 }
 
 impl Reactor {
-    /// Counts the present turn as busy. It comes before a thread runs, which may be for long.
+    /// Counts the present turn as busy, and asks for no more tasks. It comes before a thread runs, which may be for long.
     #[inline(always)]
     pub(super) fn begin_work(&self) {
         if let Some(began) = self.idle.last_seen.get() {
             self.idle.last_seen.set(None);
             self.gauge().turn(true, self.shared().age(began));
+            self.stop_asking();
         }
     }
 
@@ -59,7 +60,6 @@ impl Reactor {
         if self.idle.since.get().is_some() {
             self.idle.since.set(None);
             self.begin_work();
-            self.stop_asking();
         }
     }
 
@@ -67,7 +67,20 @@ impl Reactor {
     fn stop_asking(&self) {
         if self.idle.has_asked.replace(false) {
             self.shared().board.withdraw(self.index);
+            self.end_rescue();
         }
+    }
+
+    /// It may have found work while another reactor was making it the watcher.
+    #[inline]
+    pub(super) fn decline_to_watch_if_busy(&self) {
+        if !self.may_rescue() && self.shared().board.dismiss_watcher(self.index) {
+            self.call_watcher();
+        }
+    }
+
+    fn may_rescue(&self) -> bool {
+        self.idle.has_asked.get() && !self.idle.is_asleep.get() && !self.shared().is_simulated
     }
 
     #[inline]
@@ -83,6 +96,7 @@ impl Reactor {
     #[inline(never)]
     pub(super) fn rest(&self) {
         self.core.mailbox().beat();
+        self.core.add_duty();
         let shared = self.shared();
         let now = clock::now();
         let since = self.idle.since.get().unwrap_or(now);
@@ -91,6 +105,7 @@ impl Reactor {
             self.gauge().turn(false, shared.age(now));
         }
         self.pace.note_idle(now);
+        self.core.note_age(shared.age(now));
 
         let idle_for = now - since;
         if idle_for >= ASK_AFTER.min(shared.settings.idle_poll) && self.backlog.len() == 0 {
@@ -109,13 +124,14 @@ impl Reactor {
         let always_polls = shared.settings.always_poll
             && self.idle.latency().is_none()
             && !shared.life.is_stopping();
-        if always_polls
-            || idle_for < shared.settings.idle_poll
-            || !self.sleep(now, idle_for, next_check)
-        {
+        let may_sleep = !always_polls && idle_for >= shared.settings.idle_poll;
+        if self.may_rescue() && self.rescue(now, may_sleep) {
+            return;
+        }
+        if !may_sleep || !self.sleep(now, idle_for, next_check) {
             if shared.is_crowded {
                 std::thread::yield_now();
-            } else if self.pollers.is_empty() && self.groups.is_empty() {
+            } else if !self.has_pollers() {
                 // Between calls of a poller it would only add to their latency.
                 std::hint::spin_loop();
             }
@@ -135,6 +151,7 @@ impl Reactor {
         let mut plan = Plan::new(now, idle_for, self.idle.latency());
         plan.wake_by(self.core.next_deadline());
         plan.wake_by(next_check);
+        plan.wake_by(self.next_look());
         if !self.pollers.plan_rest(self, &mut plan) || !self.groups.plan_rest(self, &mut plan) {
             return false;
         }
@@ -144,10 +161,11 @@ impl Reactor {
             return true;
         }
         let timeout = plan.wake_at.map(|at| at.saturating_duration_since(now));
-        let has_work = || !self.inbound.borrow().is_empty();
+        let has_work = || self.backlog.has_inbound();
         self.gauge().sleep.switch(true, self.shared().age(now));
         self.core.mailbox().sleep(has_work, &plan.watched, timeout);
         let now = clock::now();
+        self.note_time(now);
         self.gauge().sleep.switch(false, self.shared().age(now));
         self.idle.last_seen.set(Some(now));
         self.pace.start_over(now);

@@ -1,17 +1,20 @@
 //! The reactor: one pinned OS thread, and its loop.
 
-mod backlog;
+pub(crate) mod backlog;
 mod balance;
 pub(crate) mod board;
+mod class_queue;
 mod exhaustion;
 pub(crate) mod gauge;
 pub(crate) mod groups;
 mod idle;
 pub(crate) mod inspection;
+mod overdraft;
 mod pace;
 pub(crate) mod plan;
 pub(crate) mod pollers;
 pub(crate) mod pulse;
+mod rescue;
 mod start;
 pub(crate) mod stepping;
 
@@ -23,30 +26,30 @@ use backlog::Backlog;
 use gauge::Gauge;
 use groups::Groups;
 use idle::Idle;
+use overdraft::Overdraft;
 use pace::Pace;
-use pollers::Pollers;
+use pollers::{Pollers, Registration};
 use pulse::Polling;
+use rescue::Rescue;
 use start::Claims;
 
 use crate::pool::seats::{Seats, Spare};
 use crate::runtime::{Phase, Shared};
 use crate::sched::Core;
 use crate::task::{Blocks, Task};
-use crate::task_queue::{Consumer, Producer};
+use crate::task_queue::Producer;
 use crate::{Handle, Priority, clock, context};
-
-/// Tasks that one turn takes from the task queue (invariant 8).
-const TASKS_PER_TURN: usize = 256;
 
 pub(crate) struct Reactor {
     pub(crate) index: usize,
     pub(crate) handle: Handle,
     core: Core,
-    inbound: RefCell<Consumer<Task>>,
     /// By reactor, with a gap at this one's index.
     outbound: RefCell<Vec<Option<Producer<Task>>>>,
     backlog: Backlog,
     claims: Claims,
+    overdraft: Overdraft,
+    rescue: Rescue,
     seats: RefCell<Seats>,
     pub(crate) blocks: Blocks,
     pub(crate) pollers: Pollers,
@@ -56,6 +59,8 @@ pub(crate) struct Reactor {
     threads: Cell<usize>,
     /// The number of threads at which balancing next compares loads.
     level_at: Cell<usize>,
+    /// Below this many threads, and until this age, balancing lets tasks stay that have moved once.
+    keeps_moved_tasks: Cell<(usize, Duration)>,
     pace: Pace,
     idle: Idle,
 }
@@ -86,7 +91,7 @@ impl Reactor {
     pub(crate) fn new(
         index: usize,
         handle: Handle,
-        inbound: Consumer<Task>,
+        backlog: Backlog,
         outbound: Vec<Option<Producer<Task>>>,
         spare: Arc<Spare>,
     ) -> Self {
@@ -97,9 +102,10 @@ impl Reactor {
             index,
             core: Core::new(Arc::clone(&shared.doors[index].mailbox)),
             handle,
-            inbound: RefCell::new(inbound),
             outbound: RefCell::new(outbound),
-            backlog: Backlog::new(),
+            backlog,
+            overdraft: Overdraft::default(),
+            rescue: Rescue::default(),
             claims: Claims::default(),
             seats: RefCell::new(seats),
             blocks: Blocks::new(),
@@ -108,6 +114,7 @@ impl Reactor {
             polling: Polling::default(),
             threads: Cell::new(0),
             level_at: Cell::new(0),
+            keeps_moved_tasks: Cell::default(),
             pace: Pace::new(),
             idle: Idle::new(),
         }
@@ -165,12 +172,17 @@ impl Reactor {
             has_worked |= self.run_threads(Priority::High);
         }
         has_worked |= self.start_tasks(Priority::Normal);
-        has_worked |= self.run_threads(Priority::Normal);
         if self.claims.has_any() {
             self.withdraw_stale_claims();
             self.check_for_exhaustion(clock::now());
         }
-        self.pace.end_turn();
+        has_worked |= self.run_threads(Priority::Normal);
+        if self.core.has_yielders() {
+            self.count_turn_with_yields();
+        }
+        if let Some(now) = self.pace.end_turn() {
+            self.note_time(now);
+        }
         has_worked
     }
 
@@ -178,6 +190,7 @@ impl Reactor {
     #[inline(never)]
     fn answer_door(&self) {
         self.read_orders();
+        self.decline_to_watch_if_busy();
         let door = &self.shared().doors[self.index];
         if !door.groups.is_empty() {
             self.groups.take_arrivals(self);
@@ -191,16 +204,13 @@ impl Reactor {
 
     #[inline(always)]
     fn receive_tasks(&self) -> bool {
-        let mut inbound = self.inbound.borrow_mut();
-        let Some(first) = inbound.pop() else {
-            return false;
-        };
-        self.core.mailbox().beat();
-        self.backlog.push(first);
-        let more = std::iter::from_fn(|| inbound.pop()).take(TASKS_PER_TURN - 1);
-        more.for_each(|task| self.backlog.push(task));
-        self.publish_load();
-        true
+        let has_any = self.backlog.receive();
+        if has_any {
+            self.core.mailbox().beat();
+            self.core.add_duty();
+            self.publish_load();
+        }
+        has_any
     }
 
     #[inline(always)]
@@ -211,9 +221,28 @@ impl Reactor {
         self.begin_work();
         self.core.begin_step(self.pace.credit());
         self.core
-            .run_ready(priority, |parker, stack| self.retire(parker, stack));
+            .run_ready(priority, &|parker, stack| self.retire(parker, stack));
         self.pace.end_step(self.core.has_credit());
         true
+    }
+
+    #[inline(always)]
+    fn count_turn_with_yields(&self) {
+        if self.has_pollers() || self.backlog.len() > 0 || self.shared().is_simulated {
+            self.core.add_duty();
+        } else {
+            self.core.count_quiet_turn(|| self.backlog.has_inbound());
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_pollers(&self) -> bool {
+        !self.pollers.is_empty() || !self.groups.is_empty()
+    }
+
+    pub(crate) fn add_poller(&self, registration: Registration) {
+        self.pollers.add(registration);
+        self.core.add_duty();
     }
 
     /// Does this reactor's part of a shutdown, and says whether it is over.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::clock;
 
-const MOST_CREDIT: u32 = 128;
+const MOST_CREDIT: u32 = 256;
 const TURN: Duration = Duration::from_micros(100);
 
 pub(super) struct Pace {
@@ -39,12 +39,15 @@ impl Pace {
         }
     }
 
+    /// Returns the time, if it has read the clock.
     #[inline(always)]
-    pub(super) fn end_turn(&self) {
-        if self.has_run_out.get() {
+    pub(super) fn end_turn(&self) -> Option<Instant> {
+        self.has_run_out.get().then(|| {
             self.has_run_out.set(false);
-            self.adjust(clock::now());
-        }
+            let now = clock::now();
+            self.adjust(now);
+            now
+        })
     }
 
     fn adjust(&self, now: Instant) {

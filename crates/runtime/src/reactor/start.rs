@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::Reactor;
-use super::backlog::Queue;
+use super::class_queue::ClassQueue;
 use crate::park::Parker;
 use crate::pool::permits::Permits;
 use crate::pool::seats::Seat;
 use crate::pool::stack::Stack;
+use crate::pool::{Held, Limit};
 use crate::sched::Running;
-use crate::task::{Task, Terms};
+use crate::task::{Finished, Task, Terms};
 use crate::{Class, Priority, context};
 
 /// The limits on which this reactor has a claim.
@@ -78,14 +79,23 @@ impl Reactor {
                     if queue.blocked.take().is_some() {
                         self.balance_among(queue.len() + 1, queue);
                     }
+                    queue.forget_waits_if_empty();
                     Some(task)
                 }
                 Err(limit) => {
                     // With part of its permits, it could deadlock at the back of another queue.
-                    task.terms_mut().is_pinned |= !task.terms().held.is_nothing();
+                    if !task.terms().held.is_nothing() {
+                        task.terms_mut().is_pinned = true;
+                    }
                     queue.put_back(task);
                     queue.block(limit);
-                    queue.pop_admitted()
+                    let task = queue.pop_admitted().or_else(|| {
+                        let may = limit == Limit::Pool && queue.may_overdraw;
+                        may.then(|| self.overdraw(queue))?
+                            .inspect(|_| queue.restart_wait())
+                    });
+                    queue.forget_waits_if_empty();
+                    task
                 }
             }
         })
@@ -154,49 +164,120 @@ impl Reactor {
     /// warm stack and with the same permits.
     #[inline]
     fn run_tasks(&self, me: Running, mut task: Task, position: usize) {
-        let shared = self.shared();
         let Terms {
-            held, stack_size, ..
+            mut held,
+            stack_size,
+            ..
         } = *task.terms();
+        if held.is_overdrawn() {
+            self.overdraft.add(me.parker());
+        }
+        // Such a thread's permit is always one of the pool's.
+        let is_plain = position == 0 && stack_size == 0 && held.is_plain();
         loop {
             let (finished, class) = task.run(me);
-            let class = class.as_ref();
-            let is_suitable = |queue: &mut Queue| {
-                queue.class == class.map_or(0, Class::id)
-                    && queue
-                        .first()
-                        .is_some_and(|next| next.held.is_nothing() && next.stack_size == stack_size)
+            let next = if is_plain && self.has_plain_successor() {
+                self.finish(me, finished);
+                self.next_plain_task(held)
+            } else {
+                let seat = (position, stack_size, class.as_ref());
+                self.finish_and_go_on(me, finished, seat, &mut held)
             };
-            let goes_on = self.core.has_credit()
-                && !held.is_wanted(shared, class)
-                && self.backlog.with(position, is_suitable);
-            // Whoever has joined this task finds its permits free, or taken by a task that waited.
-            if !goes_on {
-                held.release(shared, class, self.index);
-            }
-            finished.publish();
-            me.finish_task();
-            shared.life.count_finished(self.index);
-            if !goes_on {
-                return;
-            }
-            // Dropping the result may have parked, so look again.
-            let next = self.backlog.with(position, |queue| {
-                self.balance(queue);
-                queue.blocked = None;
-                is_suitable(queue).then(|| queue.pop()).flatten()
-            });
             let Some(next) = next else {
-                return held.release(shared, class, self.index);
+                return;
             };
             if self.backlog.len() == 0 {
                 // `serve_queues` will not.
                 self.publish_load();
             }
             task = next;
-            task.terms_mut().held = held;
             self.core.spend_credit();
         }
+    }
+
+    #[inline(always)]
+    fn finish(&self, me: Running, finished: Finished) {
+        finished.publish();
+        me.finish_task();
+        self.shared().life.count_finished(self.index);
+    }
+
+    #[inline(always)]
+    fn has_plain_successor(&self) -> bool {
+        self.core.has_credit()
+            && self.backlog.has_only_plain()
+            && !self.shared().pool.is_wanted()
+            && !self.is_balancing_due()
+    }
+
+    /// Gives up the permits if there is none after all, as when dropping a result has parked.
+    #[inline(always)]
+    fn next_plain_task(&self, held: Held) -> Option<Task> {
+        let next = self.backlog.pop_plain();
+        if next.is_none() {
+            held.release(self.shared(), None, self.index);
+        }
+        next
+    }
+
+    /// Publishes a result, and returns the next task that fits this thread's queue, stack size and
+    /// class. Otherwise it gives up the permits.
+    #[inline(never)]
+    fn finish_and_go_on(
+        &self,
+        me: Running,
+        finished: Finished,
+        (position, stack_size, class): (usize, usize, Option<&Class>),
+        held: &mut Held,
+    ) -> Option<Task> {
+        let (shared, own) = (self.shared(), *held);
+        // One that holds its own permits needs only the stack.
+        let fits = |queue: &mut ClassQueue, takes_permits: bool| {
+            let has_room = |next: &Terms| match takes_permits {
+                true => next.held.is_nothing(),
+                false => next.held.is_complete(),
+            };
+            queue.class == class.map_or(0, Class::id)
+                && queue
+                    .first()
+                    .is_some_and(|it| has_room(it) && it.stack_size == stack_size)
+        };
+        let may_go_on = self.core.has_credit() && self.backlog.len() > 0 && !own.is_overdrawn();
+        let keeps_permits = may_go_on
+            && !own.is_wanted(shared, class)
+            && self.backlog.with(position, |queue| fits(queue, true));
+        // Whoever has joined this task finds its permits free, or taken by a task that waited.
+        if !keeps_permits {
+            own.release(shared, class, self.index);
+        }
+        self.finish(me, finished);
+        if own.is_overdrawn() {
+            self.overdraft.remove(me.parker());
+        }
+        if !may_go_on {
+            return None;
+        }
+        // Dropping the result may have parked, so look again.
+        let next = self.backlog.with(position, |queue| {
+            if keeps_permits {
+                self.balance(queue);
+                queue.blocked = None;
+            }
+            let next = fits(queue, keeps_permits).then(|| queue.pop()).flatten();
+            queue.forget_waits_if_empty();
+            next
+        });
+        let Some(mut next) = next else {
+            if keeps_permits {
+                own.release(shared, class, self.index);
+            }
+            return None;
+        };
+        match keeps_permits {
+            true => next.terms_mut().held = own,
+            false => *held = next.terms().held,
+        }
+        Some(next)
     }
 
     /// Takes back the seat of a thread that has ended.

@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use super::Reactor;
-use crate::context;
+use crate::sched::Calls;
+use crate::{clock, context};
 
 /// How a turn ended.
 #[derive(Clone, Copy)]
@@ -19,11 +20,12 @@ pub(crate) enum Step {
 impl Reactor {
     /// Takes a turn in which each part may switch `credit` times, and a thread yields at the blocking
     /// call after its first `calls`. A real turn can end at any of those points too.
-    pub(crate) fn step(&self, credit: u32, calls: i32) -> Step {
+    pub(crate) fn step(&self, credit: u32, calls: u32) -> Step {
         self.core.mailbox().end_doze();
-        self.core.calls_per_slice.set(calls);
+        self.core.allowance.set(Calls::new(calls));
         self.pace.set_credit(credit);
         self.resume_idle();
+        self.note_time(clock::now());
         let mut step = Step::Worked;
         context::enter_unbiased(&self.core, Some(self), || {
             step = match self.turn_and_rest() {
@@ -48,16 +50,12 @@ impl Reactor {
     pub(super) fn doze(&self) {
         self.core
             .mailbox()
-            .begin_doze(|| !self.inbound.borrow().is_empty());
+            .begin_doze(|| self.backlog.has_inbound());
     }
 
     /// Whether anyone has brought work since its last step, in which it had none.
     pub(crate) fn is_roused(&self) -> bool {
         !self.core.mailbox().is_asleep()
-    }
-
-    pub(crate) fn has_pollers(&self) -> bool {
-        !self.pollers.is_empty() || !self.groups.is_empty()
     }
 
     pub(crate) fn answer_inspections(&self) {

@@ -63,6 +63,8 @@ impl RuntimeBuilder {
     }
 
     /// Limits the threads of all reactors together; further tasks wait. The default is 16,384.
+    ///
+    /// A task starts beyond the limit only if a thread joins it, and the pool is stuck without it.
     pub fn max_threads(mut self, threads: usize) -> Self {
         self.max_threads = threads;
         self

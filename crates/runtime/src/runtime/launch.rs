@@ -12,12 +12,13 @@ use super::{Handle, Runtime, RuntimeBuilder, Shared, hook};
 use crate::park::{Lock, Mailbox};
 use crate::pool::seats::Spare;
 use crate::reactor::Reactor;
+use crate::reactor::backlog::{self, Backlog};
 use crate::reactor::pulse::Pulse;
 use crate::sim::with_world;
 use crate::sys::overflow::{self, SignalStack};
 use crate::sys::{affinity, bell};
 use crate::task::Task;
-use crate::task_queue::{self, Consumer, Producer};
+use crate::task_queue::{self, Producer};
 use crate::{CancelToken, Error};
 
 /// What a reactor offers the others: its door, and one lane for each of them.
@@ -119,22 +120,25 @@ fn reactor_main(
         Ok(prepared) => prepared,
         Err(error) => return drop(offer.send(Err(error))),
     };
-    let (door, inbound, producers) = open_door(mailbox, reactors);
+    let (door, backlog, producers) = open_door(mailbox, reactors);
     drop(offer.send(Ok((door, producers))));
     let Ok((handle, outbound, spare)) = outfit.recv() else {
         return;
     };
 
-    let reactor = Reactor::new(index, handle.clone(), inbound, outbound, spare);
+    let reactor = Reactor::new(index, handle.clone(), backlog, outbound, spare);
     overflow::reporting(&signal_stack, || reactor.run());
     drop(reactor);
 
     handle.shared().note_exit();
 }
 
-fn open_door(mailbox: Mailbox, reactors: usize) -> (Door, Consumer<Task>, Vec<Producer<Task>>) {
+fn open_door(mailbox: Mailbox, reactors: usize) -> (Door, Backlog, Vec<Producer<Task>>) {
     let (inbound, producers, tasks) = task_queue::new(reactors - 1);
+    let (own, backlog) = backlog::new(inbound);
     let door = Door {
+        backlog,
+        was_given: Default::default(),
         mailbox: Arc::new(mailbox),
         tasks,
         token: CancelToken::new(),
@@ -143,7 +147,7 @@ fn open_door(mailbox: Mailbox, reactors: usize) -> (Door, Consumer<Task>, Vec<Pr
         pulse: Pulse::new(),
         probe: Lock::new(None),
     };
-    (door, inbound, producers)
+    (door, own, producers)
 }
 
 /// Gives the reactors to the caller's simulation.
@@ -155,18 +159,18 @@ pub(super) fn simulate(
     let (mut doors, mut queues, mut lanes) = (Vec::new(), Vec::new(), Vec::new());
     for _ in &cores {
         let mailbox = Mailbox::new().map_err(|error| Error::os("make a mailbox", error))?;
-        let (door, inbound, producers) = open_door(mailbox, cores.len());
+        let (door, backlog, producers) = open_door(mailbox, cores.len());
         doors.push(door);
-        queues.push(inbound);
+        queues.push(backlog);
         lanes.push(producers);
     }
     let (handle, spare) = (
         Handle::new(Shared::new(settings, cores, Vec::new(), doors)),
         Arc::default(),
     );
-    for (index, (inbound, outbound)) in queues.into_iter().zip(task_queue::deal(lanes)).enumerate()
+    for (index, (backlog, outbound)) in queues.into_iter().zip(task_queue::deal(lanes)).enumerate()
     {
-        let reactor = Reactor::new(index, handle.clone(), inbound, outbound, Arc::clone(&spare));
+        let reactor = Reactor::new(index, handle.clone(), backlog, outbound, Arc::clone(&spare));
         with_world(|world| world.add(reactor, machine));
     }
     Ok(handle)

@@ -17,6 +17,7 @@ pub use handle::Handle;
 pub use helpers::spawn_unpinned;
 pub use launch::{ReactorBody, build_with};
 pub(crate) use life::Phase;
+pub use shared::report_held_guard;
 pub(crate) use shared::{Door, Shared};
 
 use crate::{Error, JoinHandle, Scope};

@@ -1,5 +1,6 @@
 //! What the reactors and handles of one runtime share.
 
+use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,7 @@ use crate::debug::Probe;
 use crate::park::{Latch, Lock, Mailbox};
 use crate::poller::record::Register;
 use crate::pool::permits::Permits;
+use crate::reactor::backlog::SharedBacklog;
 use crate::reactor::board::Board;
 use crate::reactor::groups::Group;
 use crate::reactor::inspection::Inspection;
@@ -23,12 +25,16 @@ use crate::scheduler::Office;
 use crate::sys::contain;
 use crate::task::Task;
 use crate::task_queue::Remote;
-use crate::{CancelToken, Error, clock};
+use crate::{CancelToken, Error, Handle, clock};
 
 /// The ways in to one reactor, apart from its lanes.
 pub(crate) struct Door {
     pub(crate) mailbox: Arc<Mailbox>,
     pub(crate) tasks: Remote<Task>,
+    pub(crate) backlog: SharedBacklog,
+    /// Its lanes may hold tasks that it has not asked for. Only a reactor that looks
+    /// for held tasks clears this.
+    pub(crate) was_given: AtomicBool,
     /// The token of this reactor's threads that were given none.
     pub(crate) token: CancelToken,
     pub(crate) groups: SegQueue<Group>,
@@ -138,8 +144,31 @@ impl Shared {
     pub(crate) fn report(&self, error: &Error) {
         contain(|| match &self.settings.reporter {
             Some(reporter) => reporter(error),
-            None if tracing::event_enabled!(tracing::Level::ERROR) => tracing::error!("{error}"),
-            None => eprintln!("rmi: {error}"),
+            None => log(error),
         });
+    }
+}
+
+fn log(error: &Error) {
+    match tracing::event_enabled!(tracing::Level::ERROR) {
+        true => tracing::error!("{error}"),
+        false => eprintln!("rmi: {error}"),
+    }
+}
+
+/// Reports [`Error::GuardHeld`] through the caller's runtime, if it is on one.
+pub fn report_held_guard(
+    taken_at: &'static Location<'static>,
+    waiter: &'static Location<'static>,
+    waited: Duration,
+) {
+    let error = Error::GuardHeld {
+        taken_at,
+        waiter,
+        waited,
+    };
+    match Handle::try_current() {
+        Some(runtime) => runtime.shared().report(&error),
+        None => log(&error),
     }
 }

@@ -1,12 +1,14 @@
 //! A parker's place in its reactor's lists and timers.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use super::timers::UNARMED;
-use crate::Priority;
 use crate::park::{Parker, StaticRef};
 use crate::sys::prefetch::{prefetch, stack_pointer};
+
+/// A reactor's stamps are odd.
+pub(super) const UNSTAMPED: u32 = 0;
 
 /// Only the parker's reactor writes this. The atomics are plain loads and stores that keep the
 /// lists and the timers safe code.
@@ -19,9 +21,9 @@ pub(crate) struct Entry {
     pub(super) top: AtomicUsize,
     /// The position in the heap of timers.
     pub(super) timer: AtomicU32,
-    pub(super) is_high: AtomicBool,
-    /// In the ordinary ready list because of a wake, not a yield.
-    pub(super) is_woken: AtomicBool,
+    /// Its reactor's stamp when it last ran, or `UNSTAMPED`. While the two agree, a switch to the
+    /// thread keeps no books.
+    pub(super) stamp: AtomicU32,
 }
 
 impl Entry {
@@ -32,21 +34,12 @@ impl Entry {
             frame: AtomicUsize::new(0),
             top: AtomicUsize::new(0),
             timer: AtomicU32::new(UNARMED),
-            is_high: AtomicBool::new(false),
-            is_woken: AtomicBool::new(false),
+            stamp: AtomicU32::new(UNSTAMPED),
         }
     }
 
     pub(crate) fn has_timer(&self) -> bool {
         self.timer.load(Relaxed) != UNARMED
-    }
-
-    #[inline(always)]
-    pub(super) fn priority(&self) -> Priority {
-        match self.is_high.load(Relaxed) {
-            true => Priority::High,
-            false => Priority::Normal,
-        }
     }
 
     /// Called by the thread as it parks.

@@ -12,18 +12,21 @@
 //! for its large steps in debug builds, where every inlined copy would add to the caller's frame.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::marker::PhantomData;
-use std::mem::offset_of;
+use std::mem::{ManuallyDrop, offset_of};
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use corosensei::{Coroutine, CoroutineResult, Yielder};
+use corosensei::{Coroutine, Yielder};
 
 use super::Core;
+use super::activity::LastRun;
+use super::entry::UNSTAMPED;
 use super::spans::{self, Spans};
 use crate::park::{Parker, Wait};
 use crate::pool::stack::{Bounds, Stack};
@@ -40,25 +43,52 @@ enum Order {
     Trace,
 }
 
-/// The budget of a thread that is on its way out of a yield.
-const YIELDING: i32 = i32::MIN / 2;
+/// Why a thread suspends: one of the two constants, or the address of an [`Errand`].
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Pause(*mut Errand);
 
-type Stackful = Coroutine<Order, (), (), Stack>;
+impl Pause {
+    pub(super) const YIELDED: Self = Self(ptr::null_mut());
+    pub(crate) const PARKED: Self = Self(ptr::without_provenance_mut(u8::MAX as usize));
 
-std::thread_local!(static TRACE: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+    /// `YIELDED`, unless the thread is in the middle of a wait. That saves it a check of its own.
+    #[inline(always)]
+    fn yielding(parker: &Parker) -> Self {
+        Self(ptr::without_provenance_mut(parker.state().into()))
+    }
+}
+
+#[cold]
+fn refuse_yield() -> ! {
+    panic!("a thread has yielded in the middle of a wait");
+}
+
+/// The start of a closure on a suspended stack, which the reactor is to call on its own. It says
+/// whether the thread goes on at once.
+type Errand = unsafe fn(Pause) -> bool;
+
+type Stackful = Coroutine<Order, Pause, (), Stack>;
+
+std::thread_local! {
+    /// The thread that has been told to trace itself, and its answer.
+    static TRACED: Cell<Option<&'static Parker>> = const { Cell::new(None) };
+    static TRACE: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+}
 
 /// The part of a parker that only its owner's OS thread touches, but for reading the atomics.
 #[repr(C)]
 pub(crate) struct Fiber {
-    yielder: Cell<*const Yielder<Order, ()>>,
+    yielder: Cell<*const Yielder<Order, Pause>>,
     coroutine: UnsafeCell<Option<Stackful>>,
     /// Its lowest address, and its top.
     stack: [AtomicUsize; 2],
     task: AtomicPtr<Header>,
     has_spawned: Cell<bool>,
+    has_spun: Cell<bool>,
     is_unpreemptible: Cell<bool>,
     locals: Locals,
     spans: Spans,
+    last_run: LastRun,
 }
 
 // SAFETY: the fields are reached only through `Running`, which is the caller's own and `!Send`,
@@ -76,7 +106,9 @@ impl Fiber {
             stack: Default::default(),
             task: AtomicPtr::default(),
             spans: Spans::default(),
+            last_run: LastRun::default(),
             has_spawned: Cell::new(false),
+            has_spun: Cell::new(false),
             is_unpreemptible: Cell::new(false),
             locals: Locals::default(),
         }
@@ -103,26 +135,29 @@ impl Fiber {
     /// # Safety
     /// This is the running thread's fiber.
     #[inline(always)]
-    pub(crate) unsafe fn suspend(&self) {
+    pub(crate) unsafe fn suspend(&self, pause: Pause) {
         // SAFETY: the yielder lives on the running thread's stack.
         let yielder = unsafe { &*self.yielder.get() };
-        if yielder.suspend(()) == Order::Trace {
-            self.answer_traces(yielder);
+        if yielder.suspend(pause) == Order::Trace {
+            Self::answer_traces();
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn answer_traces(&self, yielder: &Yielder<Order, ()>) {
+    fn answer_traces() {
+        let fiber = &TRACED.get().expect("only `trace` gives that order").fiber;
+        // SAFETY: that is the running thread, so the yielder lives on its stack.
+        let yielder = unsafe { &*fiber.yielder.get() };
         loop {
-            let stack = self.stack();
+            let stack = fiber.stack();
             // The unwinder needs more stack than the thread may have left.
             yielder.on_parent_stack(|| {
                 TRACE.with_borrow_mut(|trace| {
                     unwind::walk(Some(stack), |_, address| trace.push(address))
                 });
             });
-            if yielder.suspend(()) == Order::Run {
+            if yielder.suspend(Pause::PARKED) == Order::Run {
                 return;
             }
         }
@@ -146,56 +181,118 @@ impl Core {
         fiber.stack[1].store(stack.bounds().top(), Relaxed);
         parker.entry.top.store(stack.bounds().top(), Relaxed);
         parker.set_home(self.mailbox());
-        let is_high = priority == Priority::High;
-        parker.entry.is_high.store(is_high, Relaxed);
+        parker.set_priority(priority);
+        self.stamp(parker);
+        self.activity.add(&fiber.last_run);
         // corosensei aborts if the body unwinds.
-        let coroutine = Coroutine::with_stack(stack, move |yielder: &Yielder<Order, ()>, _| {
+        let coroutine = Coroutine::with_stack(stack, move |yielder: &Yielder<Order, Pause>, _| {
             parker.fiber.yielder.set(yielder);
             body(Running::new(parker));
         });
         // SAFETY: the parker is not in use, so its slot is empty and unborrowed.
         unsafe { fiber.coroutine.get().write(Some(coroutine)) };
-        self.resume(parker)
+        let has_ended = self.settle(parker, self.switch_to(parker));
+        // SAFETY: the thread has just ended.
+        has_ended.then(|| unsafe { self.take_stack(parker) })
     }
 
-    /// Runs a thread of this core that is in none of its lists. Returns the stack if it finished.
-    #[inline(always)]
-    pub(super) fn resume(&self, parker: &'static Parker) -> Option<Stack> {
-        match spans::has_subscriber() {
-            true => self.resume_in_spans(parker),
-            false => self.switch_to(parker),
-        }
-    }
-
-    #[cold]
+    /// Runs ready threads while the step has credit, and passes on those that finish.
     #[inline(never)]
-    fn resume_in_spans(&self, parker: &'static Parker) -> Option<Stack> {
-        parker.fiber.spans.enter();
-        let stack = self.switch_to(parker);
-        if stack.is_none() {
-            parker.fiber.spans.leave();
+    pub(crate) fn run_ready(&self, priority: Priority, finished: &dyn Fn(&'static Parker, Stack)) {
+        let Some(mut parker) = self.next_ready(priority) else {
+            return;
+        };
+        loop {
+            let mut pause = self.switch_to(parker);
+            if priority == Priority::Normal {
+                while let Some(next) = pause.and_then(|pause| self.successor(parker, pause)) {
+                    parker = next;
+                    pause = self.switch_to(parker);
+                }
+            }
+            if self.settle(parker, pause) {
+                // SAFETY: the thread has just ended.
+                finished(parker, unsafe { self.take_stack(parker) });
+            }
+            let Some(next) = self.next_ready(priority) else {
+                return;
+            };
+            parker = next;
         }
-        stack
+    }
+
+    /// Runs a thread of this core that is in none of its lists. `None` if it has ended. The caller
+    /// goes on to another switch, or to [`settle`](Self::settle).
+    #[inline(always)]
+    fn switch_to(&self, parker: &'static Parker) -> Option<Pause> {
+        context::with(|context| context.allowance.renew(self.allowance.get()));
+        Self::resume(parker)
     }
 
     #[inline(always)]
-    fn switch_to(&self, parker: &'static Parker) -> Option<Stack> {
-        // SAFETY: only this core's loop touches the slot, and the loop does not nest.
-        let slot = unsafe { &mut *parker.fiber.coroutine.get() };
-        let coroutine = slot.as_mut().expect("a ready thread has a stack");
-        context::with(|context| {
-            context.current.set(Some(parker));
-            context.budget.set(self.calls_per_slice.get());
-        });
-        let outcome = coroutine.resume(Order::Run);
-        context::with(|context| context.current.set(None));
-        match outcome {
-            CoroutineResult::Yield(()) => None,
-            CoroutineResult::Return(()) => {
-                parker.fiber.spans.forget();
-                slot.take().map(Coroutine::into_stack)
+    fn resume(parker: &'static Parker) -> Option<Pause> {
+        // SAFETY: only this core's loop touches the slot, and the loop does not nest. A thread is
+        // started or ready only while it has a coroutine, which has not finished.
+        let coroutine = unsafe {
+            let coroutine = (*parker.fiber.coroutine.get()).as_mut().unwrap_unchecked();
+            std::hint::assert_unchecked(!coroutine.done());
+            coroutine
+        };
+        context::with(|context| context.current.set(Some(parker)));
+        coroutine.resume(Order::Run).as_yield()
+    }
+
+    /// Deals with a thread that has just left the core. Says whether it has ended.
+    #[inline(always)]
+    fn settle(&self, parker: &'static Parker, mut pause: Option<Pause>) -> bool {
+        loop {
+            context::with(|context| context.current.set(None));
+            match pause {
+                None => return true,
+                Some(Pause::PARKED) => break,
+                Some(Pause::YIELDED) => break self.requeue(parker),
+                Some(Pause(address)) if address.addr() <= usize::from(u8::MAX) => refuse_yield(),
+                // SAFETY: the errand is on the stack that has just been suspended.
+                Some(errand) if unsafe { (*errand.0)(errand) } => pause = Self::resume(parker),
+                Some(_) => break,
             }
         }
+        if spans::may_exist() {
+            parker.fiber.spans.leave();
+        }
+        false
+    }
+
+    /// Comes before a thread's first run under each stamp, and before every run once spans exist.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn keep_books(&self, parker: &'static Parker) {
+        self.stamp(parker);
+        self.activity.remove(&parker.fiber.last_run);
+        self.activity.add(&parker.fiber.last_run);
+        // It has left its list, and a subscriber's code must not find it there.
+        if parker.is_queued() {
+            parker.claim_alone();
+        }
+        parker.fiber.spans.enter();
+    }
+
+    #[inline(always)]
+    fn stamp(&self, parker: &Parker) {
+        // In this order, since the stamp changes after spans have come to exist.
+        let stamp = self.mailbox().beat();
+        let stamp = if spans::may_exist() { UNSTAMPED } else { stamp };
+        parker.entry.stamp.store(stamp, Relaxed);
+    }
+
+    /// # Safety
+    /// The caller is this core's loop, and the thread has ended.
+    #[inline]
+    unsafe fn take_stack(&self, parker: &Parker) -> Stack {
+        self.activity.remove(&parker.fiber.last_run);
+        // SAFETY: nothing runs on the coroutine any more, and only this core touches the slot.
+        let coroutine = unsafe { (*parker.fiber.coroutine.get()).take() };
+        coroutine.expect("a thread has a stack").into_stack()
     }
 
     /// The return addresses of a thread, if it is one of this core's. The caller is the core's loop.
@@ -205,6 +302,7 @@ impl Core {
         // SAFETY: the parker is this core's, whose loop is not inside any thread.
         let coroutine = unsafe { &mut *parker.fiber.coroutine.get() }.as_mut()?;
         self.mailbox().beat();
+        TRACED.set(Some(parker));
         coroutine.resume(Order::Trace);
         Some(TRACE.take())
     }
@@ -252,13 +350,14 @@ impl Running {
         let fiber = &self.parker.fiber;
         fiber.task.store(ptr::from_ref(header).cast_mut(), Relaxed);
         fiber.has_spawned.set(false);
+        fiber.has_spun.set(false);
         let result = crate::sys::abort_on_unwind(f);
         fiber.task.store(ptr::null_mut(), Relaxed);
         result
     }
 
     /// Clears what a task has left behind, once its result has been published or dropped.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish_task(self) {
         self.locals().destroy();
         self.parker.label.end_task();
@@ -282,7 +381,7 @@ impl Running {
     pub(crate) fn may_be_leaving(self) -> bool {
         !self.parker.is_idle()
             || self.parker.fiber.task_address() == 0
-            || context::with(|context| context.budget.get()) == YIELDING
+            || context::with(|context| context.allowance.is_yielding())
     }
 
     /// Records a spawn, and says whether it is this task's first.
@@ -296,29 +395,85 @@ impl Running {
         bounds.is_guard(address).then_some(bounds.size())
     }
 
-    /// Whether the caller is this thread, on its own stack and not in the middle of a wait.
+    /// Whether the caller is this thread, on its own stack.
     #[inline(always)]
-    fn may_switch(self) -> bool {
-        context::current().is_some_and(|now| ptr::eq(now, self.parker)) && self.parker.is_idle()
+    fn is_current(self) -> bool {
+        context::current().is_some_and(|now| ptr::eq(now, self.parker))
     }
 
-    /// Lets the reactor take a turn.
+    /// Lets the reactor do whatever else it has to do. Says whether the caller is a thread.
     #[inline(always)]
-    pub(crate) fn yield_now(self, wait: Wait) {
-        context::with_core(|core| {
-            let Some(core) = core.filter(|_| self.may_switch()) else {
-                wait.refuse()
+    pub(crate) fn yield_now() -> bool {
+        context::with(|context| {
+            let Some(parker) = context.current.get() else {
+                return false;
             };
-            core.ready.push_yielded(self.parker);
+            context.allowance.mark_yielding();
+            // SAFETY: it is the running thread's.
+            unsafe { parker.fiber.suspend(Pause::yielding(parker)) };
+            true
+        })
+    }
+
+    /// See [`note_failed_try`](crate::park::note_failed_try).
+    #[inline(never)]
+    pub(crate) fn note_failed_try(self, object: usize) {
+        let has_spun = &self.parker.fiber.has_spun;
+        let is_spinning = context::with(|context| {
+            let count = context.allowance.fail_try();
+            context.failures.add(count, object, has_spun.get())
         });
-        context::with(|context| context.budget.set(YIELDING));
-        // SAFETY: `may_switch` held.
-        unsafe { self.parker.fiber.suspend() };
+        if is_spinning && !self.is_unpreemptible() && self.parker.is_idle() {
+            has_spun.set(true);
+            Self::yield_now();
+        }
+    }
+
+    /// Stops the thread, and calls `pending` in scheduler context (invariant 7). If that returns
+    /// true the thread stays parked until it is delivered, and otherwise it goes on at once.
+    ///
+    /// # Safety
+    /// `pending` returns true only if it has left the parker where exactly one claimant finds it.
+    #[inline(always)]
+    pub(crate) unsafe fn park_after<F: FnOnce() -> bool>(self, wait: &Wait, pending: F) {
+        #[repr(C)]
+        struct Call<F> {
+            errand: Errand,
+            pending: ManuallyDrop<F>,
+            panic: Option<Box<dyn Any + Send>>,
+        }
+        unsafe fn run<F: FnOnce() -> bool>(pause: Pause) -> bool {
+            // SAFETY: the errand starts a call, whose thread is suspended, and it runs once.
+            let (call, pending) = unsafe {
+                let call = &mut *pause.0.cast::<Call<F>>();
+                (&mut call.panic, ManuallyDrop::take(&mut call.pending))
+            };
+            let stays = panic::catch_unwind(AssertUnwindSafe(pending));
+            !stays.unwrap_or_else(|payload| {
+                *call = Some(payload);
+                false
+            })
+        }
+        if !self.is_current() || self.parker.begin_own(wait).is_none() {
+            wait.refuse();
+        }
+        let mut call = Call {
+            errand: run::<F>,
+            pending: ManuallyDrop::new(pending),
+            panic: None,
+        };
+        self.parker.entry.note_frame();
+        // SAFETY: this is the running thread, and its stack stays in place (invariant 5).
+        unsafe { self.parker.fiber.suspend(Pause((&raw mut call).cast())) };
+        self.parker.end();
+        if let Some(payload) = call.panic {
+            panic::resume_unwind(payload);
+        }
     }
 
     /// Parks until `deadline`, which nothing can cut short.
     pub(crate) fn sleep(self, wait: &Wait, deadline: std::time::Instant) {
-        if !self.may_switch() || Parker::begin(wait).is_none() {
+        if !self.is_current() || self.parker.begin_own(wait).is_none() {
             wait.refuse();
         }
         super::arm_timer(self.parker, deadline, true);

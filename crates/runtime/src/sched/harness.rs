@@ -39,7 +39,7 @@ pub fn on_reactor<R: 'static>(body: impl FnOnce() -> R + 'static) -> R {
                 None => core.mailbox().sleep(|| false, &[], None),
             }
             core.begin_step(1);
-            core.run_ready(Priority::Normal, |_, _| finished.set(true));
+            core.run_ready(Priority::Normal, &|_, _| finished.set(true));
         }
     });
     let outcome = result.take().unwrap();

@@ -6,7 +6,7 @@ use std::ptr;
 use crate::park::Parker;
 
 /// The first thread's `previous` link is never read, so that taking a thread from the front does
-/// not touch the one behind it.
+/// not touch the one behind it. `last` means nothing while the list is empty.
 #[derive(Default)]
 pub(super) struct List {
     first: Cell<Option<&'static Parker>>,
@@ -40,30 +40,55 @@ impl List {
     pub(super) fn append(&self, other: &Self) {
         if let Some(first) = other.first.get() {
             other.first.set(None);
-            self.attach(first, other.last.take());
+            self.attach(first, other.last.get());
         }
     }
 
     #[inline(always)]
     fn attach(&self, first: &'static Parker, last: Option<&'static Parker>) {
-        match self.last.replace(last) {
-            Some(before) => {
-                before.entry.next.set(Some(first));
-                first.entry.previous.set(Some(before));
-            }
-            None => self.first.set(Some(first)),
+        if self.is_empty() {
+            self.first.set(Some(first));
+        } else {
+            self.link_last_to(first);
         }
+        self.last.set(last);
     }
 
     #[inline(always)]
     pub(super) fn pop_front(&self) -> Option<&'static Parker> {
-        let first = self.first.get()?;
-        let next = first.entry.next.get();
-        self.first.set(next);
-        if next.is_none() {
-            self.last.set(None);
+        self.first().inspect(|first| {
+            self.remove_first(first);
+        })
+    }
+
+    /// `first` is this list's. Returns the one that follows it.
+    #[inline(always)]
+    pub(super) fn remove_first(&self, first: &Parker) -> Option<&'static Parker> {
+        let second = first.entry.next.get();
+        self.first.set(second);
+        second
+    }
+
+    /// Takes out `first`, which is this list's, and adds `last` at the back.
+    #[inline(always)]
+    pub(super) fn rotate(&self, first: &Parker, last: &'static Parker) {
+        last.entry.next.set(None);
+        match first.entry.next.get() {
+            None => self.first.set(Some(last)),
+            second => {
+                self.first.set(second);
+                self.link_last_to(last);
+            }
         }
-        Some(first)
+        self.last.set(Some(last));
+    }
+
+    #[inline(always)]
+    fn link_last_to(&self, next: &'static Parker) {
+        if let Some(last) = self.last.get() {
+            last.entry.next.set(Some(next));
+            next.entry.previous.set(Some(last));
+        }
     }
 
     /// `parker` is in this list.

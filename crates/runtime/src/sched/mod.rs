@@ -1,5 +1,7 @@
 //! One reactor's started threads: which are ready, which have timers, and switching to them.
 
+mod activity;
+mod allowance;
 mod entry;
 mod fiber;
 #[cfg(loom)]
@@ -7,45 +9,55 @@ pub(crate) mod harness;
 mod list;
 mod ready;
 mod spans;
+mod spinning;
 mod timers;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
+pub(crate) use activity::ActiveThreads;
+use activity::Activity;
+pub(crate) use allowance::{Allowance, CALLS_PER_SLICE, Calls};
 pub(crate) use entry::Entry;
-pub(crate) use fiber::{Fiber, Running};
+pub(crate) use fiber::{Fiber, Pause, Running};
 use ready::Ready;
+pub(crate) use spinning::Failures;
 use timers::Timers;
 
 use crate::park::{Mailbox, Parker};
-use crate::pool::stack::Stack;
 use crate::{Priority, context};
 
-/// Blocking calls that a thread may make without a switch (invariant 8).
-pub(crate) const CALLS_PER_SLICE: i32 = 256;
+const QUIET_AFTER: u8 = if cfg!(loom) { 1 } else { 8 };
 
 pub(crate) struct Core {
     mailbox: Arc<Mailbox>,
     ready: Ready,
-    /// Switches and task starts left in the current step of the turn.
-    credit: Cell<u32>,
+    /// Switches and task starts left in the current step of the turn. It may end a little below 0.
+    credit: Cell<i32>,
     /// Work of high priority has arrived since that work's step began.
     is_urgent: Cell<bool>,
+    /// Turns in a row that had nothing to do but to run threads that yield.
+    quiet_turns: Cell<u8>,
+    activity: Activity,
     timers: RefCell<Timers>,
     /// The simulator lowers this, to preempt threads.
-    pub(crate) calls_per_slice: Cell<i32>,
+    pub(crate) allowance: Cell<Calls>,
 }
 
 impl Core {
     pub(crate) fn new(mailbox: Arc<Mailbox>) -> Self {
+        spans::look_out(&mailbox);
         Self {
             mailbox,
+            quiet_turns: Cell::new(0),
+            activity: Activity::default(),
             ready: Ready::default(),
             credit: Cell::new(0),
             is_urgent: Cell::new(false),
             timers: RefCell::default(),
-            calls_per_slice: Cell::new(CALLS_PER_SLICE),
+            allowance: Cell::new(Calls::new(CALLS_PER_SLICE)),
         }
     }
 
@@ -59,10 +71,10 @@ impl Core {
         std::ptr::eq(parker.home(), self.mailbox())
     }
 
-    /// Queues one of this reactor's threads, whose wait the caller has claimed.
+    /// Queues one of this reactor's threads, whose wait the caller has claimed, or alone can end.
     #[inline(always)]
     pub(crate) fn make_ready(&self, parker: &'static Parker) {
-        match parker.entry.priority() {
+        match parker.priority() {
             Priority::Normal => self.ready.push_woken(parker),
             Priority::High => self.make_urgent(parker),
         }
@@ -70,6 +82,7 @@ impl Core {
 
     #[inline(always)]
     fn make_urgent(&self, parker: &'static Parker) {
+        parker.claim_alone();
         self.ready.push_high(parker);
         self.hurry();
     }
@@ -78,7 +91,28 @@ impl Core {
     #[inline(always)]
     pub(crate) fn hand_over(&self, peer: &'static Parker) {
         if !self.ready.is_next(peer) && self.is_home_of(peer) {
+            self.favour(peer);
+        }
+    }
+
+    #[inline(never)]
+    fn favour(&self, peer: &'static Parker) {
+        if peer.is_queued() {
+            self.add_duty();
             self.ready.favour(peer);
+        }
+    }
+
+    /// Like [`make_ready`](Self::make_ready), with only the shortest case inlined.
+    #[inline(always)]
+    pub(crate) fn make_ready_compactly(&self, parker: &'static Parker) {
+        #[inline(never)]
+        fn in_general(core: &Core, parker: &'static Parker) {
+            core.make_ready(parker);
+        }
+        match self.ready.first_ordinary() {
+            None if parker.priority() == Priority::Normal => self.ready.push_woken(parker),
+            _ => in_general(self, parker),
         }
     }
 
@@ -96,8 +130,9 @@ impl Core {
 
     #[inline(never)]
     fn read_mail(&self) {
+        self.quiet_turns.set(0);
         for woken in self.mailbox.take() {
-            match woken.entry.priority() {
+            match woken.priority() {
                 Priority::Normal => self.ready.push_favoured(woken),
                 Priority::High => self.make_urgent(woken),
             }
@@ -113,8 +148,8 @@ impl Core {
     /// work of high priority is waiting for the next turn.
     #[inline(always)]
     pub(crate) fn begin_step(&self, credit: u32) {
-        self.credit
-            .set(if self.is_urgent.get() { 1 } else { credit });
+        let credit = if self.is_urgent.get() { 1 } else { credit };
+        self.credit.set(credit as i32);
     }
 
     /// Whether there is work of high priority, which the caller is about to do.
@@ -126,6 +161,7 @@ impl Core {
     /// Cuts the turn short, because work of high priority has arrived.
     #[inline(always)]
     pub(crate) fn hurry(&self) {
+        self.add_duty();
         self.is_urgent.set(true);
         self.credit.set(0);
     }
@@ -138,19 +174,101 @@ impl Core {
     #[inline(always)]
     pub(crate) fn spend_credit(&self) {
         self.mailbox.beat();
-        self.credit.set(self.credit.get().saturating_sub(1));
+        self.credit.update(|credit| credit - 1);
     }
 
-    /// Runs ready threads while the step has credit, and passes on those that finish.
     #[inline(always)]
-    pub(crate) fn run_ready(&self, priority: Priority, finished: impl Fn(&'static Parker, Stack)) {
-        while self.has_credit()
-            && let Some(parker) = self.ready.pop(priority)
-        {
-            self.spend_credit();
-            if let Some(stack) = self.resume(parker) {
-                finished(parker, stack);
-            }
+    pub(crate) fn has_yielders(&self) -> bool {
+        self.ready.has_yielded(Priority::Normal)
+    }
+
+    /// Follows a turn in which threads have yielded, and which leaves the reactor no other duty. After
+    /// a few of those the core is *quiet*: a thread that yields then goes straight to the back of the
+    /// list, until there is mail, a task from elsewhere or a [duty](Self::add_duty).
+    pub(crate) fn count_quiet_turn(&self, has_inbound: impl FnOnce() -> bool) {
+        let has_others = self.ready.has_favoured()
+            || self.ready.has(Priority::High)
+            || self.ready.has_yielded(Priority::High)
+            || self.next_deadline().is_some();
+        if has_others {
+            return self.add_duty();
+        }
+        self.quiet_turns.update(|turns| QUIET_AFTER.min(turns + 1));
+        if self.quiet_turns.get() == QUIET_AFTER {
+            self.mailbox.begin_quiet(has_inbound);
+        }
+    }
+
+    /// Notes work that only a turn does, such as a timer, a poller or a waiting task.
+    #[inline(always)]
+    pub(crate) fn add_duty(&self) {
+        if self.quiet_turns.replace(0) == QUIET_AFTER {
+            self.mailbox.end_quiet();
+        }
+    }
+
+    #[inline(always)]
+    fn requeue(&self, parker: &'static Parker) {
+        match parker.priority() {
+            Priority::Normal if self.mailbox.is_quiet() => self.ready.push_ordinary(parker),
+            priority => self.ready.push_yielded(parker, priority),
+        }
+    }
+
+    /// The thread to run next, if the step has credit for one.
+    #[inline(always)]
+    fn next_ready(&self, priority: Priority) -> Option<&'static Parker> {
+        self.has_credit().then_some(())?;
+        let parker = self.ready.pop(priority)?;
+        self.credit.update(|credit| credit - 1);
+        if !self.is_stamped(parker) {
+            self.keep_books(parker);
+        }
+        Some(parker)
+    }
+
+    #[inline(always)]
+    fn is_stamped(&self, parker: &Parker) -> bool {
+        parker.entry.stamp.load(Relaxed) == self.mailbox.stamp()
+    }
+
+    /// The short way from one thread of normal priority to the next, where neither needs any books
+    /// kept. `None` leaves the lists as they were.
+    #[inline(always)]
+    fn successor(&self, parker: &'static Parker, pause: Pause) -> Option<&'static Parker> {
+        let next = self.ready.first_ordinary()?;
+        if !self.is_stamped(next) {
+            None
+        } else if pause == Pause::YIELDED && self.mailbox.is_quiet() {
+            self.take_credit()?;
+            self.ready.rotate(next, parker);
+            Some(next)
+        } else if pause == Pause::PARKED && !self.ready.has_favoured() {
+            self.take_credit()?;
+            self.ready.take_first(next);
+            Some(next)
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn take_credit(&self) -> Option<()> {
+        self.credit.update(|credit| credit - 1);
+        (self.credit.get() >= 0).then_some(())
+    }
+
+    /// The threads that have run lately.
+    #[inline(always)]
+    pub(crate) fn active_threads(&self) -> ActiveThreads {
+        self.activity.active()
+    }
+
+    /// Tells the core the runtime's age, by which threads cease to be active.
+    #[inline]
+    pub(crate) fn note_age(&self, age: Duration) {
+        if self.activity.advance_to(age) {
+            self.mailbox.change_stamp();
         }
     }
 
@@ -164,12 +282,9 @@ impl Core {
         const MOST_PER_TURN: usize = 256;
         let mut timers = self.timers.borrow_mut();
         for timer in std::iter::from_fn(|| timers.pop_due(now)).take(MOST_PER_TURN) {
-            if timer.is_sole {
-                timer.parker.claim_alone();
-            } else if !timer.parker.claim() {
-                continue;
+            if timer.is_sole || timer.parker.claim() {
+                self.make_ready(timer.parker);
             }
-            self.make_ready(timer.parker);
         }
     }
 }
@@ -177,18 +292,18 @@ impl Core {
 /// Arms the running thread's timer. `is_sole` says that nothing else can end its wait.
 #[inline(never)]
 pub(crate) fn arm_timer(parker: &'static Parker, deadline: Instant, is_sole: bool) {
-    with_timers(|timers| timers.insert(parker, deadline, is_sole));
+    with_own_core(|core| {
+        core.add_duty();
+        core.timers.borrow_mut().insert(parker, deadline, is_sole);
+    });
 }
 
 /// Disarms the running thread's timer, if it has not fired.
 #[inline(never)]
 pub(crate) fn disarm_timer(parker: &'static Parker) {
-    with_timers(|timers| timers.remove(parker));
+    with_own_core(|core| core.timers.borrow_mut().remove(parker));
 }
 
-fn with_timers(f: impl FnOnce(&mut Timers)) {
-    context::with_core(|core| {
-        let core = core.expect("a thread runs on a reactor");
-        f(&mut core.timers.borrow_mut());
-    });
+fn with_own_core(f: impl FnOnce(&Core)) {
+    context::with_core(|core| f(core.expect("a thread runs on a reactor")));
 }

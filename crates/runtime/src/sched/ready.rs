@@ -10,7 +10,6 @@
 //! Favour is bounded, so that every ready thread runs (invariant 8).
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::list::List;
 use crate::Priority;
@@ -49,8 +48,11 @@ impl Ready {
 
     #[inline(always)]
     pub(super) fn push_woken(&self, parker: &'static Parker) {
-        parker.warm_up();
-        parker.entry.is_woken.store(true, Relaxed);
+        // One that runs next has usually run just before.
+        if !self.ordinary.is_empty() {
+            parker.warm_up();
+        }
+        parker.mark_queued();
         self.ordinary.push_back(parker);
     }
 
@@ -61,10 +63,51 @@ impl Ready {
     }
 
     #[inline(always)]
-    pub(super) fn push_yielded(&self, parker: &'static Parker) {
-        match parker.entry.priority() {
+    pub(super) fn push_ordinary(&self, parker: &'static Parker) {
+        self.ordinary.push_back(parker);
+    }
+
+    #[inline(always)]
+    pub(super) fn push_yielded(&self, parker: &'static Parker, priority: Priority) {
+        match priority {
             Priority::Normal => self.yielded.push_back(parker),
             Priority::High => self.yielded_high.push_back(parker),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_yielded(&self, priority: Priority) -> bool {
+        match priority {
+            Priority::Normal => !self.yielded.is_empty(),
+            Priority::High => !self.yielded_high.is_empty(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_favoured(&self) -> bool {
+        !self.favoured.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn first_ordinary(&self) -> Option<&'static Parker> {
+        self.ordinary.first()
+    }
+
+    /// Takes out `first`, which is the first ordinary thread, and adds `last` at the back.
+    #[inline(always)]
+    pub(super) fn rotate(&self, first: &'static Parker, last: &'static Parker) {
+        self.ordinary.rotate(first, last);
+    }
+
+    /// Takes out `first`, which is the first ordinary thread.
+    #[inline(always)]
+    pub(super) fn take_first(&self, first: &'static Parker) {
+        // In a long list, what a wake has prefetched is gone again by the thread's turn.
+        if let Some(next) = self.ordinary.remove_first(first)
+            && first.is_queued()
+        {
+            next.warm_up();
+            next.entry.next.get().inspect(|it| it.warm_up_entry());
         }
     }
 
@@ -79,16 +122,14 @@ impl Ready {
         self.ordinary.starts_with(parker) && self.favoured.is_empty()
     }
 
-    /// Puts one of this reactor's threads first, if it has been woken and is not yet favoured.
-    #[inline(never)]
+    /// Puts first a woken thread that is in the ordinary list.
+    #[inline(always)]
     pub(super) fn favour(&self, parker: &'static Parker) {
-        if parker.entry.is_woken.load(Relaxed) {
-            parker.entry.is_woken.store(false, Relaxed);
-            self.ordinary.remove(parker);
-            match self.favoured.is_empty() || may_pass(&self.passed_favoured) {
-                true => self.favoured.push_front(parker),
-                false => self.favoured.push_back(parker),
-            }
+        parker.claim_alone();
+        self.ordinary.remove(parker);
+        match self.favoured.is_empty() || may_pass(&self.passed_favoured) {
+            true => self.favoured.push_front(parker),
+            false => self.favoured.push_back(parker),
         }
     }
 
@@ -110,15 +151,7 @@ impl Ready {
         {
             return self.favoured.pop_front();
         }
-        let parker = self.ordinary.pop_front()?;
-        if parker.entry.is_woken.load(Relaxed) {
-            parker.entry.is_woken.store(false, Relaxed);
-            // In a long list, what a wake has prefetched is gone again by the thread's turn.
-            if let Some(next) = self.ordinary.first() {
-                next.warm_up();
-                next.entry.next.get().inspect(|it| it.warm_up_entry());
-            }
-        }
-        Some(parker)
+        self.first_ordinary()
+            .inspect(|first| self.take_first(first))
     }
 }

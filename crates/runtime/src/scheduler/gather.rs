@@ -86,7 +86,7 @@ impl Gatherer {
             group_times.push(time(&gauge.group_nanos));
             core.last_fixed = busy.saturating_sub(group_times[index] - self.group_times[index]);
             core.is_asleep = gauge.is_asleep();
-            core.threads = shared.board.load(index);
+            core.threads = shared.board.threads(index) + shared.doors[index].backlog.len();
         }
         let groups = shared.groups.all();
         let groups = groups

@@ -163,7 +163,7 @@ impl World {
         let calls = (0..sched::CALLS_PER_SLICE)
             .take_while(|_| random_below(self.preempts_one_in) > 0)
             .count();
-        let step = reactor.step([1, 1, 2, 8][random_below(4)], calls as i32);
+        let step = reactor.step([1, 1, 2, 8][random_below(4)], calls as u32);
         clock::advance_to(
             now + Duration::from_nanos(1 + (random_below(STEP_NANOS) / rivals) as u64),
         );

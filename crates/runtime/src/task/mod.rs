@@ -1,14 +1,15 @@
-//! A task: one block of memory with a closure, room for its result, and a latch for its joiner.
+//! A task: one block of memory with a closure, room for its result, and a way to tell its joiner.
 //!
 //! Two owners share the block, and the later of them to let go frees it:
 //!
 //! | Owner | Has | Lets go by |
 //! | --- | --- | --- |
-//! | [`Task`], then [`Finished`] | the closure and the terms, then the result | setting the latch |
-//! | [`Join`] | the result, once the latch is set | taking it, or marking the task detached |
+//! | [`Task`], then [`Finished`] | the closure and the terms, then the result | ending |
+//! | [`Join`] | the result, once the task has ended | leaving |
 #![allow(unsafe_code)]
 
 mod block;
+mod done;
 mod join;
 
 use std::cell::UnsafeCell;
@@ -17,13 +18,14 @@ use std::mem::ManuallyDrop;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
-use std::task::Waker;
 use std::thread::Result as Outcome;
 
 pub(crate) use block::Blocks;
+pub(crate) use done::Done;
+use done::Joiner;
 pub(crate) use join::Join;
 
-use crate::park::{Details, Latch};
+use crate::park::{Details, Label};
 use crate::pool::Held;
 use crate::sched::Running;
 use crate::sys::contain;
@@ -40,6 +42,10 @@ pub(crate) struct Terms {
     /// Whether balancing must leave the task where it is.
     pub(crate) is_pinned: bool,
     pub(crate) held: Held,
+    /// Balancing has moved it once.
+    pub(crate) has_moved: bool,
+    /// It has no name, and the fields above but `has_moved` were empty when it joined its queue.
+    pub(crate) is_plain: bool,
 }
 
 /// The start of every task's block.
@@ -50,14 +56,7 @@ pub(crate) struct Header {
     thread: OnceLock<Thread>,
     scope: *const ScopeState,
     terms: UnsafeCell<Terms>,
-    done: Latch<Joiner>,
-}
-
-/// What the latch's lock guards.
-#[derive(Default)]
-pub struct Joiner {
-    is_detached: bool,
-    waker: Option<Waker>,
+    done: Done,
 }
 
 impl Header {
@@ -100,7 +99,7 @@ impl<F: FnOnce() -> T, T> Whole<F, T> {
     /// # Safety
     /// `header` starts a `Self`, whose `Task` the caller is consuming.
     unsafe fn resolve(header: NonNull<Header>, error: Option<&mut Option<Error>>) -> bool {
-        // SAFETY: the block lives until the latch is set.
+        // SAFETY: the block lives until the task has ended.
         let whole = unsafe { header.cast::<Self>().as_ref() };
         // SAFETY: the closure is the task's. Exactly one arm below calls this, once.
         let take = || unsafe { ManuallyDrop::take(&mut *whole.closure.get()) };
@@ -112,7 +111,7 @@ impl<F: FnOnce() -> T, T> Whole<F, T> {
             }
         };
         let has_failed = result.is_err();
-        // SAFETY: the result is the task's until the latch is set, and is `None` so far.
+        // SAFETY: the result is the task's until it has ended, and is `None` so far.
         unsafe { whole.head.result.get().write(Some(result)) };
         has_failed
     }
@@ -153,7 +152,7 @@ impl Task {
                     thread: OnceLock::new(),
                     scope,
                     terms: UnsafeCell::new(terms),
-                    done: Latch::new(Joiner::default()),
+                    done: Done::new(),
                 },
                 result: UnsafeCell::new(None),
             },
@@ -174,7 +173,7 @@ impl Task {
 
     #[inline(always)]
     fn header(&self) -> &Header {
-        // SAFETY: the block lives until the latch is set, which consumes the task.
+        // SAFETY: the block lives until the task has ended, which consumes it.
         unsafe { self.0.as_ref() }
     }
 
@@ -190,11 +189,38 @@ impl Task {
         unsafe { &mut *self.header().terms.get() }
     }
 
+    /// Whether a thread has parked until this task ends.
+    pub(crate) fn is_awaited(&self) -> bool {
+        // SAFETY: the scope waits until this task has left it.
+        let scope = unsafe { self.header().scope.as_ref() };
+        self.header().done.is_awaited() || scope.is_some_and(ScopeState::is_awaited)
+    }
+
+    /// Whether this is the task at `address`, or belongs to the scope there.
+    pub(crate) fn is_part_of(&self, address: usize) -> bool {
+        self.0.addr().get() == address || self.header().scope.addr() == address
+    }
+
     /// Calls the closure as `me`, and drops its thread-locals. Returns the task's class too.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn run(mut self, me: Running) -> (Finished, Option<Class>) {
         let label = &me.parker().label;
         label.begin_task(self.header().spawned_at, self.header().scope.addr());
+        let class = (!self.terms().is_plain).then(|| self.show_details(label));
+        let task = ManuallyDrop::new(self);
+        let has_failed = me.as_task(task.header(), || {
+            // SAFETY: this consumes the task.
+            let has_failed = unsafe { (task.header().actions.resolve)(task.0, None) };
+            me.locals().destroy();
+            has_failed
+        });
+        let header = task.0;
+        (Finished { header, has_failed }, class.flatten())
+    }
+
+    /// Gives the thread the task's name, class and token. Returns the class.
+    #[inline(never)]
+    fn show_details(&mut self, label: &Label) -> Option<Class> {
         let named = self.header().thread.get().cloned();
         let terms = self.terms_mut();
         let (class, token) = (terms.class.take(), terms.token.take());
@@ -206,15 +232,7 @@ impl Task {
                 token,
             });
         }
-        let task = ManuallyDrop::new(self);
-        let has_failed = me.as_task(task.header(), || {
-            // SAFETY: this consumes the task.
-            let has_failed = unsafe { (task.header().actions.resolve)(task.0, None) };
-            me.locals().destroy();
-            has_failed
-        });
-        let header = task.0;
-        (Finished { header, has_failed }, class)
+        class
     }
 
     /// Drops the closure uncalled, and gives the joiner `error` as its panic's payload.
@@ -251,25 +269,30 @@ pub(crate) struct Finished {
 
 impl Finished {
     /// Wakes the joiner. If there is none, this drops the result, and so may park.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(self) {
         let header = self.header.as_ptr();
-        // SAFETY: the block lives until the latch is set and its lock released.
+        // SAFETY: the block lives until the task has ended.
+        let is_published = unsafe { (*header).scope.is_null() && (*header).done.try_end() };
+        if !is_published {
+            self.publish_slowly();
+        }
+    }
+
+    #[inline(never)]
+    fn publish_slowly(self) {
+        let header = self.header.as_ptr();
+        // SAFETY: the block lives until the task has ended.
         let (done, scope, free) =
             unsafe { (&(*header).done, (*header).scope, (*header).actions.free) };
         // SAFETY: the scope waits until this task has left it.
         if let Some(scope) = unsafe { scope.as_ref() }.filter(|_| self.has_failed) {
             scope.count_failure();
         }
-        let mut joiner = done.lock();
-        done.set_with(&mut joiner);
-        let (is_detached, waker) = (joiner.is_detached, joiner.waker.take());
-        drop(joiner);
-        if is_detached {
+        match done.end() {
             // SAFETY: the joiner has let go, so this is the last owner.
-            contain(|| unsafe { free(self.header) });
-        } else if let Some(waker) = waker {
-            contain(|| waker.wake());
+            Joiner::Gone => drop(contain(|| unsafe { free(self.header) })),
+            Joiner::Present(waker) => drop(waker.map(|waker| contain(|| waker.wake()))),
         }
         if !scope.is_null() {
             // SAFETY: the task entered the scope, and holds nothing borrowed any more.

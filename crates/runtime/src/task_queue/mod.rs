@@ -75,6 +75,11 @@ impl<T> Remote<T> {
     pub fn push(&self, item: T) {
         self.0.push((None, item));
     }
+
+    /// Whether the consumer has seen all that did not come through a lane.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 /// The owning reactor's end.

@@ -10,6 +10,7 @@ use crate::{CancelToken, Class, Error, Handle, TrySpawnError, context};
 
 const MOST_STACK: usize = 16 << 30;
 
+#[inline]
 pub(crate) fn check_stack_size(bytes: usize) -> Result<(), Error> {
     match bytes {
         ..=MOST_STACK => Ok(()),

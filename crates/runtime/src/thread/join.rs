@@ -8,8 +8,8 @@ use std::{fmt, panic};
 
 use super::{ScopeState, Thread};
 use crate::clock;
-use crate::park::{Awaiting, Enrolment, Mode, Wait};
-use crate::task::Join;
+use crate::park::{Awaiting, Enrolment, Mode, Wait, note_failed_try};
+use crate::task::{Done, Header, Join};
 
 /// An event that happens once, which `select` can wait for.
 pub trait Latched {
@@ -40,6 +40,12 @@ impl<T> ScopedJoinHandle<'_, T> {
     }
 }
 
+#[inline(never)]
+fn await_end(task: &Header, done: &Done, wait: Wait) {
+    let _awaiting = Awaiting::new(std::ptr::from_ref(task).addr(), Mode::End, &wait);
+    done.wait(&wait);
+}
+
 macro_rules! handle_methods {
     ($handle:ty) => {
         impl<T> $handle {
@@ -47,12 +53,10 @@ macro_rules! handle_methods {
             #[track_caller]
             pub(super) fn wait(self, wait: &Wait) -> Outcome<T> {
                 crate::park::spend(1);
-                if !self.is_finished() {
-                    let task = std::ptr::from_ref(self.0.header()).addr();
-                    let _awaiting = Awaiting::new(task, Mode::End, wait);
-                    self.0.latch().wait(wait);
+                if !self.0.done().has_ended() {
+                    await_end(self.0.header(), self.0.done(), *wait);
                 }
-                let taken = self.try_join().ok();
+                let taken = self.take().ok();
                 taken.expect("the result was already taken by awaiting the handle")
             }
 
@@ -74,8 +78,8 @@ macro_rules! handle_methods {
             pub fn join_timeout(self, timeout: Duration) -> Result<Outcome<T>, Self> {
                 let wait = Wait::new(&"join").until(clock::deadline_after(timeout));
                 crate::park::spend(1);
-                self.0.latch().wait(&wait);
-                self.try_join()
+                self.0.done().wait(&wait);
+                self.take()
             }
 
             /// Like [`join`](Self::join), but never parks.
@@ -83,7 +87,12 @@ macro_rules! handle_methods {
             /// # Errors
             /// Hands the handle back if the thread is still running.
             #[inline]
-            pub fn try_join(mut self) -> Result<Outcome<T>, Self> {
+            pub fn try_join(self) -> Result<Outcome<T>, Self> {
+                self.take().inspect_err(|it| note_failed_try(it.0.header()))
+            }
+
+            #[inline]
+            fn take(mut self) -> Result<Outcome<T>, Self> {
                 match self.0.try_take() {
                     Some(outcome) => Ok(outcome.inspect_err(|_| self.note_failure_taken())),
                     None => Err(self),
@@ -92,7 +101,10 @@ macro_rules! handle_methods {
 
             /// Whether the thread has finished, so that joining will not park.
             pub fn is_finished(&self) -> bool {
-                self.0.latch().is_set()
+                if !self.has_happened() {
+                    note_failed_try(self.0.header());
+                }
+                self.has_happened()
             }
 
             /// The thread's name and id.
@@ -103,11 +115,11 @@ macro_rules! handle_methods {
 
         impl<T> Latched for $handle {
             fn has_happened(&self) -> bool {
-                self.is_finished()
+                self.0.done().has_ended()
             }
 
             fn enrol<'a>(&'a self, enrolment: &mut Enrolment<'a>, key: usize) -> bool {
-                self.0.latch().enrol(enrolment, key)
+                self.0.done().enrol(enrolment, key)
             }
         }
 
@@ -118,7 +130,7 @@ macro_rules! handle_methods {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.debug_struct("JoinHandle")
                     .field("name", &self.0.header().name())
-                    .field("is_finished", &self.is_finished())
+                    .field("is_finished", &self.has_happened())
                     .finish()
             }
         }
@@ -132,7 +144,7 @@ impl<T> Future for JoinHandle<T> {
     type Output = Outcome<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<T>> {
-        if !self.is_finished() && self.0.register(context.waker()) {
+        if !self.0.done().has_ended() && self.0.done().register(context.waker()) {
             return Poll::Pending;
         }
         Poll::Ready(self.0.try_take().expect("polled after it was ready"))

@@ -49,7 +49,7 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    Builder::new().spawn_or_panic(None, f)
+    JoinHandle(submit::submit_plain(f))
 }
 
 /// Like [`spawn`], on the reactor with this index. Never parks.
@@ -143,9 +143,8 @@ pub fn yield_now() {
         assert_may_park(wait);
         std::thread::yield_now();
     }
-    match Running::thread() {
-        Some(thread) => thread.yield_now(Wait::new(&"yield_now")),
-        None => off_thread(&Wait::new(&"yield_now")),
+    if !Running::yield_now() {
+        off_thread(&Wait::new(&"yield_now"));
     }
 }
 

@@ -4,8 +4,8 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::submit::{Start, lend_to_helper};
 use super::{Builder, ScopedJoinHandle};
@@ -20,6 +20,8 @@ pub(crate) struct ScopeState {
     /// Failures that no joiner has taken.
     failures: AtomicUsize,
     is_empty: Latch,
+    /// A thread has parked until the scope is empty.
+    is_awaited: AtomicBool,
 }
 
 impl ScopeState {
@@ -37,6 +39,10 @@ impl ScopeState {
                 (*this).is_empty.set();
             }
         }
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.is_awaited.load(Relaxed)
     }
 
     pub(crate) fn count_failure(&self) {
@@ -111,6 +117,7 @@ impl<'env> Scope<'_, 'env> {
                 members: AtomicUsize::new(1),
                 failures: AtomicUsize::new(0),
                 is_empty: Latch::new(()),
+                is_awaited: AtomicBool::new(false),
             },
             token: CancelToken::current(),
             home: Handle::current_id(),
@@ -122,6 +129,8 @@ impl<'env> Scope<'_, 'env> {
         let state = &scope.state;
         // Invariant 5: neither return nor unwind while a borrower lives.
         if state.members.fetch_sub(1, AcqRel) > 1 {
+            let is_thread = crate::context::current().is_some();
+            state.is_awaited.store(is_thread, Relaxed);
             let _awaiting = Awaiting::new(std::ptr::from_ref(state).addr(), Mode::End, &wait);
             abort_on_unwind(|| while !state.is_empty.wait(&wait) {});
             state.is_empty.wait_until_released();

@@ -49,6 +49,13 @@ impl Builder {
                 Err(error) => return Err(TrySpawnError { closure, error }),
             };
             let terms = Terms {
+                is_plain: self.class.is_none()
+                    && self.token.is_none()
+                    && self.name.is_none()
+                    && self.reactor.is_none()
+                    && self.stack_size == 0
+                    && start == Start::Whenever,
+                has_moved: false,
                 class: self.class,
                 token: self.token,
                 stack_size: self.stack_size,
@@ -58,7 +65,10 @@ impl Builder {
             // SAFETY: passed on from the caller.
             let (task, join) = unsafe { Task::new(closure, terms, self.name, at, scope) };
             match (inside, outside) {
-                (Some(reactor), _) => reactor.submit(task, self.reactor),
+                (Some(reactor), _) => match self.reactor {
+                    Some(to) => reactor.submit_to(to, task),
+                    None => reactor.submit(task),
+                },
                 (None, Some(runtime)) => runtime.shared().send(task, self.reactor),
                 (None, None) => unreachable!("admission from outside finds a runtime"),
             }
@@ -107,13 +117,48 @@ impl Builder {
     }
 }
 
+/// What a builder with no settings would do, for which a reactor has nothing to check.
+#[inline(always)]
+#[track_caller]
+pub(super) fn submit_plain<F, T>(closure: F) -> Join<T>
+where
+    F: FnOnce() -> T + Send + 'static,
+    T: Send + 'static,
+{
+    #[cold]
+    #[inline(never)]
+    fn from_elsewhere<F, T>(closure: F, at: &'static Location<'static>) -> Join<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        let mut builder = Builder::new();
+        builder.spawned_at = Some(at);
+        builder.spawn_or_panic(None, closure).0
+    }
+    let at = Location::caller();
+    context::with_reactor(|reactor| {
+        let Some(reactor) = reactor else {
+            return from_elsewhere(closure, at);
+        };
+        let terms = Terms {
+            is_plain: true,
+            ..Terms::default()
+        };
+        // SAFETY: `F` and `T` are `Send` and `'static`.
+        let (task, join) = unsafe { Task::new(closure, terms, None, at, None) };
+        reactor.submit(task);
+        join
+    })
+}
+
 impl Shared {
     /// Queues a task from outside, which has been counted.
     fn send(&self, task: Task, to: Option<usize>) {
         let age = || self.age(crate::clock::now());
         let door = &self.doors[to.unwrap_or_else(|| self.board.place_from_outside(age))];
         door.tasks.push(task);
-        door.mailbox.nudge_if_asleep();
+        door.mailbox.nudge_if_away();
     }
 }
 

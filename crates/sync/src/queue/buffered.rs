@@ -214,6 +214,7 @@ impl<T> Buffered<T> {
         joins
     }
 
+    #[inline(always)]
     pub(super) fn reserve(&self, side: usize) -> Option<Ticket> {
         let mut state = self.state.lock();
         if !state.can_go_ahead(side) {
@@ -227,6 +228,7 @@ impl<T> Buffered<T> {
     }
 
     /// Ends a reservation, and returns with the lock held, unless the receivers have gone.
+    #[inline(always)]
     fn unreserve(&self, side: usize) -> Option<Locked<'_, T>> {
         let mut state = self.state.lock();
         match side {
@@ -254,6 +256,7 @@ impl<T> Buffered<T> {
         Ok(())
     }
 
+    #[inline]
     pub(super) fn recv_reserved(&self) -> Option<T> {
         pop(&mut self.unreserve(RECEIVERS)?)
     }

@@ -9,8 +9,7 @@
 /// | `default => body` | nothing is ready now |
 /// | `default(timeout) => body` | nothing was ready in time |
 ///
-/// If several are ready, one is chosen at random. With a plain `default` it never switches, so a
-/// loop around it must call `yield_now`.
+/// If several are ready, one is chosen at random. With a plain `default` it never parks.
 ///
 /// ```
 /// use rmi_sync::{IVar, queue::{self, select}};

@@ -46,9 +46,10 @@ pub trait Operation {
         0
     }
 
-    /// The address of the operation behind any pointers.
-    fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+    /// The address and the size of the operation behind any pointers. Two operations share an address
+    /// only if one is inside the other, as a queue can be in an `IVar`, which is then larger.
+    fn extent(&self) -> (usize, usize) {
+        (std::ptr::from_ref(self).addr(), size_of_val(self))
     }
 
     /// When the operation becomes ready by itself.
@@ -138,8 +139,8 @@ macro_rules! select_through {
                 S::arrivals(self)
             }
 
-            fn address(&self) -> usize {
-                S::address(self)
+            fn extent(&self) -> (usize, usize) {
+                S::extent(self)
             }
 
             fn deadline(&self) -> Option<Instant> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Enrolment, Wait, deadline_after, spend};
+use rmi_runtime::raw::{Enrolment, Wait, deadline_after, note_failed_try, spend};
 
 use super::operation::{Operation, Selectable, Ticket};
 use super::{Buffered, RECEIVERS, Rendezvous, Select, Timer};
@@ -40,12 +40,16 @@ impl<T> Receiver<T> {
     /// If the queue is empty, and whether it is also disconnected.
     #[inline]
     pub fn try_recv(&self) -> Result<T, TryRecvError> {
-        match &self.0 {
+        let received = match &self.0 {
             Source::Buffered(queue) => queue.try_recv(),
             Source::Rendezvous(queue) => queue.try_recv(),
             Source::Timer(timer, message) => timer.take().map(message).ok_or(TryRecvError::Empty),
             Source::Never => Err(TryRecvError::Empty),
+        };
+        if let Err(TryRecvError::Empty) = received {
+            note_failed_try(self);
         }
+        received
     }
 
     /// Parks like [`recv`](Self::recv), for at most `timeout`.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use rmi_runtime::raw::{Wait, deadline_after, random_below, spend, wait_any};
+use rmi_runtime::raw::{Wait, deadline_after, note_failed_try, random_below, spend, wait_any};
 use smallvec::SmallVec;
 
 use super::operation::{Operation, Selectable, Ticket};
@@ -93,7 +93,10 @@ impl<'a> Select<'a> {
     /// If none is ready.
     pub fn try_select(&mut self) -> Result<SelectedOperation<'a>, TrySelectError> {
         self.shuffle();
-        self.find_exactly(Self::reserve_any).ok_or(TrySelectError)
+        let selected = self.find_exactly(Self::reserve_any);
+        selected
+            .ok_or(TrySelectError)
+            .inspect_err(|_| self.note_failed_try())
     }
 
     /// Parks until an operation is ready, and chooses it.
@@ -152,7 +155,15 @@ impl<'a> Select<'a> {
             let ready = select.cases.iter().find(|case| case.operation.is_ready());
             ready.map(|case| case.index)
         };
-        self.find_exactly(any_ready).ok_or(TryReadyError)
+        let ready = self.find_exactly(any_ready);
+        ready
+            .ok_or(TryReadyError)
+            .inspect_err(|_| self.note_failed_try())
+    }
+
+    /// A loop around `select!` makes its list anew each time, but at the same address.
+    fn note_failed_try(&self) {
+        note_failed_try(self);
     }
 
     /// Like [`try_ready`](Self::try_ready), but parks until an operation is ready.
@@ -189,22 +200,30 @@ impl<'a> Select<'a> {
     #[inline(always)]
     pub(super) fn select_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
         spend(1);
-        // Usually the first choice is ready, and the others need no shuffling.
-        if !self.is_biased
-            && let Some(&case) = self.cases.get(random_below(self.cases.len()))
-            && let Some(ticket) = case.operation.reserve()
-        {
-            return Some(SelectedOperation { case, ticket });
-        }
-        self.search_until(wait)
+        self.shuffle_and_reserve()
+            .or_else(|| self.search_until(wait))
     }
 
-    fn search_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
-        self.shuffle();
+    /// Shuffles only as far as the first case that is ready, which is usually not far.
+    #[inline(always)]
+    fn shuffle_and_reserve(&mut self) -> Option<SelectedOperation<'a>> {
+        let mut cases = self.cases.as_mut_slice();
         loop {
-            if let Some(selected) = self.reserve_any() {
-                return Some(selected);
-            } else if wait.is_over() {
+            if !self.is_biased && cases.len() > 1 {
+                cases.swap(0, random_below(cases.len()));
+            }
+            let (&mut case, rest) = cases.split_first_mut()?;
+            if let Some(ticket) = case.operation.reserve() {
+                return Some(SelectedOperation { case, ticket });
+            }
+            cases = rest;
+        }
+    }
+
+    #[inline(never)]
+    fn search_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
+        loop {
+            if wait.is_over() {
                 return self.find_exactly(Self::reserve_any);
             }
             // The operation that woke us goes first, or its wake would be lost to its other waiters.
@@ -213,6 +232,9 @@ impl<'a> Select<'a> {
                 if let Some(ticket) = case.operation.resume(reply) {
                     return Some(SelectedOperation { case, ticket });
                 }
+            }
+            if let Some(selected) = self.reserve_any() {
+                return Some(selected);
             }
         }
     }
@@ -321,7 +343,7 @@ impl SelectedOperation<'_> {
     #[inline]
     #[track_caller]
     fn redeem(self, operation: &dyn Operation) -> Ticket {
-        let is_selected = operation.address() == self.case.operation.address();
+        let is_selected = operation.extent() == self.case.operation.extent();
         assert!(is_selected, "this is not the operation that was selected");
         mem::ManuallyDrop::new(self).ticket
     }

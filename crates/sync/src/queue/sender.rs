@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Enrolment, Wait, deadline_after, spend};
+use rmi_runtime::raw::{Enrolment, Wait, deadline_after, note_failed_try, spend};
 
 use super::operation::{Operation, Ticket};
 use super::{Buffered, Rendezvous, SENDERS, SendError, SendTimeoutError, TrySendError};
@@ -45,7 +45,11 @@ impl<T> Sender<T> {
     /// Hands the message back if the queue is full or disconnected.
     #[inline]
     pub fn try_send(&self, message: T) -> Result<(), TrySendError<T>> {
-        on_queue!(self, queue => queue.try_send(message))
+        let sent = on_queue!(self, queue => queue.try_send(message));
+        if let Err(TrySendError::Full(_)) = sent {
+            note_failed_try(self);
+        }
+        sent
     }
 
     /// Parks like [`send`](Self::send), for at most `timeout`.

@@ -6,17 +6,27 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::panic::Location;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::{PoisonError, RwLock};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
+use rmi_runtime::raw::StaticRef;
 
-const SLOTS_PER_BLOCK: usize = 16;
+const SLOTS_PER_BLOCK: usize = 8;
+
+#[derive(Default)]
+struct Entry {
+    /// Of a version, or 0.
+    address: AtomicUsize,
+    /// Where its reader took it.
+    taken_at: StaticRef<Location<'static>>,
+}
 
 /// Never freed, but passed on when its OS thread exits.
-type Block = CachePadded<[AtomicUsize; SLOTS_PER_BLOCK]>;
+type Block = CachePadded<[Entry; SLOTS_PER_BLOCK]>;
 
 static ALL: RwLock<Vec<&'static Block>> = RwLock::new(Vec::new());
 static UNOWNED: SegQueue<&'static Block> = SegQueue::new();
@@ -30,9 +40,9 @@ struct Owned {
 
 impl Owned {
     #[inline]
-    fn slot(&self, index: usize) -> Option<&'static AtomicUsize> {
+    fn slot(&self, index: usize) -> Option<&'static Entry> {
         let block = self.blocks.get(index / SLOTS_PER_BLOCK)?;
-        Some(&block[index % SLOTS_PER_BLOCK]).filter(|slot| slot.load(Relaxed) == 0)
+        Some(&block[index % SLOTS_PER_BLOCK]).filter(|slot| slot.address.load(Relaxed) == 0)
     }
 
     #[inline]
@@ -43,7 +53,7 @@ impl Owned {
     }
 
     #[cold]
-    fn search(&mut self) -> &'static AtomicUsize {
+    fn search(&mut self) -> &'static Entry {
         loop {
             let slots = self.blocks.len() * SLOTS_PER_BLOCK;
             let mut order = (self.cursor..slots).chain(0..self.cursor);
@@ -74,34 +84,45 @@ impl Drop for Owned {
 }
 
 /// An announcement, withdrawn on drop.
-pub(super) struct Slot(&'static AtomicUsize);
+pub(super) struct Slot(&'static Entry);
 
 impl Slot {
     #[inline]
+    #[track_caller]
     pub(super) fn new(address: usize) -> Self {
         std::thread_local!(static OWNED: RefCell<Owned> = RefCell::default());
-        OWNED
+        let slot = OWNED
             .try_with(|owned| owned.borrow_mut().occupy(address))
-            .unwrap_or_else(|_| Owned::default().occupy(address))
+            .unwrap_or_else(|_| Owned::default().occupy(address));
+        slot.0.taken_at.set(Some(Location::caller()));
+        slot
     }
 
     #[inline]
     pub(super) fn announce(&self, address: usize) {
-        self.0.store(address, SeqCst);
+        self.0.address.store(address, SeqCst);
     }
 }
 
 impl Drop for Slot {
     #[inline]
     fn drop(&mut self) {
-        self.0.store(0, Release);
+        self.0.address.store(0, Release);
     }
+}
+
+/// Where a reader of the version at `address` took it.
+pub(super) fn reader_of(address: usize) -> Option<&'static Location<'static>> {
+    let all = ALL.read().unwrap_or_else(PoisonError::into_inner);
+    let mut slots = all.iter().flat_map(|block| block.iter());
+    let slot = slots.find(|slot| slot.address.load(SeqCst) == address)?;
+    slot.taken_at.get()
 }
 
 /// Every address that is announced now.
 pub(super) fn announced() -> HashSet<usize> {
     let all = ALL.read().unwrap_or_else(PoisonError::into_inner);
     let slots = all.iter().flat_map(|block| block.iter());
-    let addresses = slots.map(|slot| slot.load(SeqCst));
+    let addresses = slots.map(|slot| slot.address.load(SeqCst));
     addresses.filter(|&address| address != 0).collect()
 }

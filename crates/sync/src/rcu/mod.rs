@@ -6,19 +6,22 @@ mod hazard;
 
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::panic::Location;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, now};
+use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, now, report_held_guard};
 
 use crate::Mutex;
 
 /// Readers tell nobody when they leave, so a writer that waits for them looks again and again.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+
+const REPORT_AFTER: Duration = Duration::from_secs(5);
 
 /// A value that is read often and replaced rarely, such as a volume table.
 ///
@@ -82,6 +85,7 @@ impl<T> Rcu<T> {
 
     /// The current version, which stays valid until the guard is dropped. Never parks.
     #[inline]
+    #[track_caller]
     pub fn read(&self) -> RcuGuard<'_, T> {
         let mut announced = self.current.load(Relaxed);
         let slot = hazard::Slot::new(announced.addr());
@@ -123,7 +127,8 @@ impl<T> Rcu<T> {
     }
 
     /// Parks until the versions that have been replaced so far have no readers, and drops them.
-    /// A caller that holds a guard on one of them waits for ever.
+    /// A guard on one of them that is leaked, or that the caller holds, makes it wait for ever. After
+    /// five seconds the runtime reports where that guard was taken.
     #[track_caller]
     pub fn synchronize(&self) {
         self.synchronize_until(None);
@@ -150,6 +155,7 @@ impl<T> Rcu<T> {
         assert_may_park(&Wait::new(&"Rcu::synchronize"));
         let current = self.read().version().number;
         let mut pause = FIRST_PAUSE;
+        let mut report_at = deadline_after(REPORT_AFTER).filter(|_| deadline.is_none());
         loop {
             let locked = match deadline {
                 Some(deadline) => self.retired.try_lock_until(deadline),
@@ -160,7 +166,15 @@ impl<T> Rcu<T> {
             };
             reclaim(&mut retired);
             let is_done = retired.first().is_none_or(|old| old.number() >= current);
+            let oldest = retired.first().map(|old| old.0.addr().get());
             drop(retired);
+            if !is_done
+                && report_at.is_some_and(|at| at <= now())
+                && let Some(taken_at) = oldest.and_then(hazard::reader_of)
+            {
+                report_at = None;
+                report_held_guard(taken_at, Location::caller(), REPORT_AFTER);
+            }
             let left = deadline.map_or(pause, |at| at.saturating_duration_since(now()));
             if is_done || left.is_zero() {
                 return is_done;

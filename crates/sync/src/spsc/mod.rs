@@ -14,13 +14,13 @@ mod ring;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Wait, deadline_after};
+use rmi_runtime::raw::{Wait, deadline_after, note_failed_try};
 
 use crate::queue::{self, RECEIVERS, SENDERS};
 pub use crate::queue::{
     RecvError, RecvTimeoutError, SendError, SendTimeoutError, TryRecvError, TrySendError,
 };
-use ring::End;
+use ring::{End, Turn};
 
 /// Makes a queue that holds up to `capacity` messages, and allocates room for them.
 ///
@@ -79,7 +79,10 @@ impl<T> Sender<T> {
         match (self.ring.try_turn(), &self.rendezvous) {
             (_, Some(rendezvous)) => return rendezvous.try_send(message),
             (Ok(turn), _) => turn.write(message),
-            (Err(TryRecvError::Empty), _) => return Err(TrySendError::Full(message)),
+            (Err(TryRecvError::Empty), _) => {
+                note_failed_try(self);
+                return Err(TrySendError::Full(message));
+            }
             (Err(_), _) => return Err(TrySendError::Disconnected(message)),
         }
         Ok(())
@@ -179,7 +182,13 @@ impl<T> Receiver<T> {
     pub fn try_recv(&mut self) -> Result<T, TryRecvError> {
         match &self.rendezvous {
             Some(rendezvous) => rendezvous.try_recv(),
-            None => Ok(self.ring.try_turn()?.read()),
+            None => {
+                let received = self.ring.try_turn().map(Turn::read);
+                if let Err(TryRecvError::Empty) = received {
+                    note_failed_try(self);
+                }
+                received
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! An end publishes its position after each message, and then checks whether the other end is
 //! parked. That store and load need a fence between them, which costs more than the rest of the
-//! operation. The monitor's `is_clear` leaves the fence out while both ends are on one reactor.
+//! operation. The [`Pair`] leaves the fence out while both ends are on one reactor.
 //!
 //! An end that parks with no deadline is sure to finish its call, unless the other end goes. So it
 //! takes its step beforehand: a receiver publishes its position past the message that it waits for,
@@ -15,15 +15,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 use rmi_runtime::raw::model::{Arc, AtomicBool, AtomicUsize, UnsafeCell};
-use rmi_runtime::raw::{Monitor, Wait, may_park, prefetch, spend};
+use rmi_runtime::raw::{Pair, Peer, Wait, may_park, prefetch, spend};
 
 use crate::queue::{RECEIVERS, RecvTimeoutError, SENDERS, TryRecvError};
 
 /// An end looks at the other's position, and pays its thread's budget, at least this often.
 const MOST_AT_ONCE: usize = 64;
 
-/// An end reports its use of the monitor once for this many messages.
-const REPORT_EVERY: usize = 256;
+/// An end reports its wakes to the pair once for this many messages.
+const REPORT_EVERY: usize = if cfg!(loom) { 1 } else { 256 };
 
 /// Up to this capacity, a ring is made larger if it would have no spare slots.
 const SMALL: usize = 8;
@@ -32,14 +32,12 @@ type Slot<T> = UnsafeCell<MaybeUninit<T>>;
 
 #[repr(C)]
 struct Ring<T> {
-    /// For each side, whether it is parked or about to be. Written under the monitor's lock.
-    is_parked: [AtomicBool; 2],
     /// An end has been dropped.
     is_closed: AtomicBool,
     /// There are at least two slots more than `capacity`.
     has_spares: bool,
     capacity: usize,
-    monitor: Monitor<(), 2>,
+    waits: Pair,
     /// A power of two of them.
     slots: Box<[Slot<T>]>,
     /// For each side, the messages that it has handled.
@@ -105,11 +103,10 @@ pub(super) fn new<T>(capacity: usize) -> (End<T, SENDERS>, End<T, RECEIVERS>) {
     let slots = slots.filter(|&slots| isize::try_from(slots).is_ok());
     let slots = slots.expect("the capacity of an spsc queue is too large");
     let ring = Arc::new(Ring {
-        is_parked: [AtomicBool::new(false), AtomicBool::new(false)],
         is_closed: AtomicBool::new(false),
         has_spares: slots - capacity >= 2,
         capacity,
-        monitor: Monitor::new(()),
+        waits: Pair::default(),
         slots: (0..slots)
             .map(|_| Slot::new(MaybeUninit::uninit()))
             .collect(),
@@ -124,6 +121,7 @@ pub(super) struct End<T, const SIDE: usize> {
     position: usize,
     /// The slots from `position` up to here are known to be this end's.
     limit: usize,
+    peer: Peer,
 }
 
 /// The right to use the next slot.
@@ -137,6 +135,7 @@ impl<T, const SIDE: usize> End<T, SIDE> {
             ring,
             position: 0,
             limit: 0,
+            peer: Peer::default(),
         }
     }
 
@@ -195,7 +194,7 @@ impl<T, const SIDE: usize> End<T, SIDE> {
             self.ring.warm_up(self.position, slots);
         }
         if self.limit ^ self.position >= REPORT_EVERY {
-            self.ring.monitor.count_uses(REPORT_EVERY as u32);
+            self.ring.waits.count_uses(REPORT_EVERY as u32);
         }
         Ok(slots)
     }
@@ -230,35 +229,24 @@ impl<T, const SIDE: usize> End<T, SIDE> {
 
     /// Parks unless `wanted` slots are available or the ring is closed. False if the time is up.
     #[inline(always)]
-    fn park_until(&self, wanted: isize, wait: &Wait) -> bool {
+    fn park_until(&mut self, wanted: isize, wait: &Wait) -> bool {
         let ring = &*self.ring;
-        let guard = ring.monitor.lock();
-        ring.is_parked[SIDE].store(true, Relaxed);
-        guard.fence();
-        if self.available() >= wanted || ring.is_closed.load(Relaxed) {
-            ring.is_parked[SIDE].store(false, Relaxed);
-            return true;
-        }
-        guard.hand_over(Self::OTHER);
-        guard.wait(SIDE, 0, wait).is_some()
+        let is_ready = || self.available() >= wanted || ring.is_closed.load(Relaxed);
+        // SAFETY: only this end waits on its side, in a call that has it mutably.
+        unsafe { ring.waits.wait(SIDE, self.peer, wait, is_ready) }
     }
 
     #[inline(always)]
     fn advance(&mut self) {
         self.position = self.position.wrapping_add(1);
-        let ring = &*self.ring;
-        ring.positions[SIDE].store(self.position, Release);
-        if !ring.monitor.is_clear(&ring.is_parked[Self::OTHER]) {
-            Self::wake_other(ring);
-        }
+        self.ring.positions[SIDE].store(self.position, Release);
+        self.wake_other();
     }
 
-    #[cold]
-    #[inline(never)]
-    fn wake_other(ring: &Ring<T>) {
-        let mut guard = ring.monitor.lock();
-        ring.is_parked[Self::OTHER].store(false, Relaxed);
-        guard.wake_one(Self::OTHER, 0);
+    #[inline(always)]
+    fn wake_other(&mut self) {
+        // SAFETY: only this end wakes the other side, and it is borrowed mutably.
+        unsafe { self.ring.waits.wake(Self::OTHER, &mut self.peer) };
     }
 }
 
@@ -323,7 +311,7 @@ impl<T, const SIDE: usize> Drop for End<T, SIDE> {
             self.ring.unread.store(self.position, Relaxed);
         }
         self.ring.is_closed.store(true, Release);
-        Self::wake_other(&self.ring);
+        self.wake_other();
         if SIDE == RECEIVERS {
             // SAFETY: this is the only reader, and only a message past the capacity is taken back.
             unsafe { self.ring.discard(self.capacity()) };
