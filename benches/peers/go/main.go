@@ -1,12 +1,17 @@
 // The same work as benches/peers/rust, on Go, for scripts/compare. It uses every allowed CPU.
 //
-//	peers-go yield | ping-pong | spawn | mutex | fan-in | select | sieve LIMIT FILTERS CAPACITY
+//	peers-go yield | ping-pong | spawn | mutex | fan-in | select | tail PORT | sieve LIMIT FILTERS CAPACITY
 package main
 
 import (
+	"bufio"
+	"encoding/binary"
 	"fmt"
+	"io"
+	"net"
 	"os"
 	"runtime"
+	"sort"
 	"strconv"
 	"sync"
 	"time"
@@ -21,6 +26,7 @@ const (
 	choices    = 4
 	each       = 250_000
 	capacity   = 64
+	idle       = 3000
 )
 
 // timeEach runs work once to warm up, and prints the nanoseconds per operation of a second run.
@@ -177,8 +183,44 @@ func sieve(limit, filters, capacity int) {
 	fmt.Printf("{\"seconds\": %f, \"primes\": %d}\n", time.Since(started).Seconds(), primes)
 }
 
+// tail is the server of benches/peers/rust/src/tail.rs. It prints the p99 in microseconds.
+func tail(port string) {
+	listener, err := net.Listen("tcp", "127.0.0.1:"+port)
+	if err != nil {
+		panic(err)
+	}
+	accept := func() net.Conn {
+		connection, err := listener.Accept()
+		if err != nil {
+			panic(err)
+		}
+		return connection
+	}
+	for i := 0; i < idle; i++ {
+		go accept().Read(make([]byte, 1))
+	}
+	stream, results := bufio.NewReader(accept()), make(chan int, 1<<17)
+	var latencies []int
+	for request := make([]byte, 16); ; latencies = append(latencies, 0) {
+		if _, err := io.ReadFull(stream, request); err != nil {
+			break
+		}
+		sent, cost := binary.LittleEndian.Uint64(request), binary.LittleEndian.Uint64(request[8:])
+		go func() {
+			for began := time.Now(); time.Since(began) < time.Duration(cost); {
+			}
+			results <- int(time.Now().UnixNano() - int64(sent))
+		}()
+	}
+	for i := range latencies {
+		latencies[i] = <-results
+	}
+	sort.Ints(latencies)
+	fmt.Printf("{\"value\": %f}\n", float64(latencies[len(latencies)*99/100])/1000)
+}
+
 func usage() {
-	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | mutex | fan-in | select | sieve LIMIT FILTERS CAPACITY")
+	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | mutex | fan-in | select | tail PORT | sieve LIMIT FILTERS CAPACITY")
 	os.Exit(2)
 }
 
@@ -204,6 +246,8 @@ func main() {
 		timeEach(crowd*each, fanIn)
 	case len(arguments) == 1 && arguments[0] == "select":
 		timeEach(choices*each, selectOfFour)
+	case len(arguments) == 2 && arguments[0] == "tail":
+		tail(arguments[1])
 	case len(arguments) == 4 && arguments[0] == "sieve":
 		sieve(number(arguments[1]), number(arguments[2]), number(arguments[3]))
 	default:

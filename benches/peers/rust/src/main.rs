@@ -13,6 +13,7 @@ mod on_tokio;
 mod passthrough;
 mod scale;
 mod sockets;
+mod tail;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -106,6 +107,11 @@ fn run(arguments: &[&str]) -> Option<String> {
         ["passthrough", kind @ ("Rust" | "C"), seconds] => {
             passthrough::nanos_each(*kind == "Rust", Duration::from_secs(seconds.parse().ok()?))
         }
+        ["requests", port, percent] => {
+            tail::send_requests(port.parse().ok()?, percent.parse().ok()?)
+        }
+        ["rmi", "tail", port] => tail::on_rmi(port.parse().ok()?),
+        ["tokio", "tail", port] => tail::on_tokio(port.parse().ok()?),
         ["tokio", "yield"] => on_tokio::yields(),
         ["tokio", "ping-pong"] => on_tokio::ping_pong(),
         ["tokio", "spawn"] => on_tokio::spawn_and_join(),
