@@ -421,6 +421,15 @@ fn a_snapshot_while_a_cluster_is_being_copied_leaves_the_store_whole() {
 }
 
 #[test]
+fn a_write_during_an_inflation_stays_in_the_map() {
+    with_reactors(|rt| {
+        let inflate = |_: &Bdev| apply([("bdev_lvol_inflate", json!({ "name": "store/thin" }))]);
+        let found = after_overlapping(inflate, 1, |it| fill(it, 3, 3), rt);
+        assert_eq!(found, [1, 1, 0, 3]);
+    });
+}
+
+#[test]
 fn a_rebuilt_member_has_its_data_on_the_medium_without_a_flush() {
     with_spdk(|| {
         let [_kept, rebuilt] = ["a", "b"].map(faulty);

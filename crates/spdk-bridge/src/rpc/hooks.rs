@@ -24,7 +24,12 @@ const HOOKS: &[(&str, Hook)] = &[
     ("bdev_aio_create", crate::bdev::adopt_after),
     ("bdev_lvol_create_lvstore", crate::bdev::adopt_after),
     ("bdev_uring_create", crate::bdev::adopt_after),
+    (
+        "bdev_lvol_decouple_parent",
+        crate::bdev::between_allocations,
+    ),
     ("bdev_lvol_delete", crate::bdev::between_allocations),
+    ("bdev_lvol_inflate", crate::bdev::between_allocations),
     ("bdev_lvol_resize", crate::bdev::between_allocations),
     ("bdev_lvol_snapshot", crate::bdev::between_allocations),
     ("bdev_raid_add_base_bdev", crate::bdev::check_export),
