@@ -405,7 +405,14 @@ fn a_snapshot_while_a_cluster_is_being_copied_leaves_the_store_whole() {
         base.wait_until_holding();
         snapshot("second");
         copying.join().unwrap();
-        apply([("bdev_lvol_delete", json!({ "name": "store/first" }))]);
+        let deletion = || ("bdev_lvol_delete", json!({ "name": "store/first" }));
+        let in_use = Bdev::open("store/first").unwrap();
+        assert_mentions(&try_call(deletion()).unwrap_err(), &["is in use"]);
+        drop(in_use);
+        // A descriptor closes once each reactor has let go of its channel.
+        while let Err(refusal) = try_call(deletion()) {
+            assert_mentions(&refusal, &["is in use"]);
+        }
         volume.flush().unwrap();
         let bytes = medium(&base.device);
         drop(volume);

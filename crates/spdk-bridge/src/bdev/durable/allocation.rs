@@ -121,6 +121,10 @@ impl Volume {
                 sys::SPDK_BDEV_IO_TYPE_UNMAP => true,
                 _ => return false,
             };
+            // The store refuses it, and the deletion of a snapshot may be waiting for that.
+            if sys::spdk_blob_is_read_only(blob_of(io)) {
+                return false;
+            }
             if self.replacing.load(SeqCst) != 0 {
                 return true;
             }

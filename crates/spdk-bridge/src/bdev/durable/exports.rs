@@ -45,19 +45,36 @@ pub(crate) fn between_allocations(call: Call) -> Reply {
         "bdev_lvol_snapshot" => &call.params["lvol_name"],
         _ => &call.params["name"],
     };
-    let volume = on_app_thread(|| {
-        framework::check_running().ok()?;
-        // SAFETY: this is the app thread, and the node does not outlive this closure.
-        let node = unsafe { Node::find(name.as_str()?) }?;
+    let name = name.as_str().unwrap_or_default().to_owned();
+    let volume = with_bdev(&name, |node| {
         // Deleting a snapshot changes its clone's map. Any other deletion waits for the volume's own
         // writes, which must be able to pass the gate.
-        let is_writable = node.supports(sys::SPDK_BDEV_IO_TYPE_WRITE);
-        volume_of(node).filter(|_| !(is_deletion && is_writable))
+        let has_clone = || !node.details()["clones"][0].is_null();
+        volume_of(node).filter(|_| !is_deletion || has_clone())
     })?;
-    match volume {
-        Some(volume) => volume.alone(!is_deletion, || call.proceed()),
-        None => call.proceed(),
-    }
+    let Some(volume) = volume.flatten() else {
+        return call.proceed();
+    };
+    volume.alone(!is_deletion, || {
+        // SAFETY: the bdev is registered, and the list's head is only compared, never followed.
+        let is_open =
+            |node: Node| unsafe { !(*node.raw()).internal.open_descs.tqh_first.is_null() };
+        // The deletion would wait for its user, who may be waiting for a write at the gate.
+        if is_deletion && with_bdev(&name, is_open)? == Some(true) {
+            let cause = format!("the snapshot `{name}` is in use; stop exporting it first");
+            return Err(Fault::new(-libc::EBUSY, cause));
+        }
+        call.proceed()
+    })
+}
+
+/// Calls `f` on the app thread, if there is such a bdev. Parks.
+fn with_bdev<R: Send>(name: &str, f: impl FnOnce(Node) -> R + Send) -> Result<Option<R>, Fault> {
+    Ok(on_app_thread(|| {
+        framework::check_running().ok()?;
+        // SAFETY: this is the app thread, and the node does not outlive this closure.
+        unsafe { Node::find(name) }.map(f)
+    })?)
 }
 
 /// # Safety
