@@ -30,6 +30,11 @@ only_if needs_ceph "an SPDK with its RBD module (--with-rbd)" pkg-config --exist
 
 step "example blobstore" "$target/debug/examples/blobstore"
 step "the SPDK suite" cargo nextest run "${with_features[@]}" --test spdk --test target --test durable -- "${chosen[@]}"
-step "the gateway" cargo nextest run "${with_features[@]}" --test gateway -- "${chosen[@]}"
-step "the mirror, in the guest" cargo nextest run --no-tests=warn "${with_features[@]}" --test live -- "${chosen[@]}" needs_guest
+if $long; then
+  step "the gateway" cargo nextest run "${with_features[@]}" --test gateway -- "${chosen[@]}"
+  step "the mirror, in the guest" cargo nextest run --no-tests=warn "${with_features[@]}" --test live -- "${chosen[@]}" needs_guest
+else
+  step "the gateway" cargo nextest run "${with_features[@]}" --test gateway -- "${chosen[@]}" --skip needs_guest
+  left_out+=("the gateway's and the mirror's tests in the guest, which --long adds")
+fi
 step "doctests, with SPDK" cargo test "${with_features[@]}" --doc -- spdk
