@@ -7,6 +7,7 @@ mod files;
 mod gpt;
 mod iscsi;
 mod nvme;
+mod power_cuts;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../serve/served.rs"]
 mod served;
