@@ -23,12 +23,12 @@ unsafe extern "C" fn with_id(done: *mut c_void, id: u64, status: c_int) {
 }
 
 unsafe extern "C" fn with_handle<T>(done: *mut c_void, handle: *mut T, status: c_int) {
-    // SAFETY: the same.
+    // SAFETY: SPDK passes the argument that `wait` made, once.
     unsafe { with_id(done, handle.expose_provenance() as u64, status) };
 }
 
 unsafe extern "C" fn plain(done: *mut c_void, status: c_int) {
-    // SAFETY: the same.
+    // SAFETY: SPDK passes the argument that `wait` made, once.
     unsafe { with_id(done, 0, status) };
 }
 

@@ -4,7 +4,7 @@
     (gdb) rmi threads
     (gdb) rmi bt [NUMBER...]
 
-It reads the table in crates/runtime/src/park/debugger.rs, so the program needs its symbols, but no
+It reads the table in crates/runtime/src/wait/debugger.rs, so the program needs its symbols, but no
 debug information for rmi's types. Backtraces are for x86-64.
 """
 
@@ -46,7 +46,7 @@ def find_layout():
     listed = gdb.execute("info variables -q RMI_PARKER_LAYOUT", to_string=True)
     if found := re.search(r"^(0x[0-9a-f]+)\s", listed, re.MULTILINE):
         address = int(found[1], 16)
-    elif symbol := gdb.lookup_static_symbol(name := "rmi_runtime::park::debugger::RMI_PARKER_LAYOUT") or gdb.lookup_global_symbol(name):
+    elif symbol := gdb.lookup_static_symbol(name := "rmi_runtime::wait::debugger::RMI_PARKER_LAYOUT") or gdb.lookup_global_symbol(name):
         address = int(symbol.value().address)
     else:
         raise gdb.GdbError("this program does not use rmi, or its symbols have been stripped")
@@ -68,7 +68,7 @@ class Thread:
     def describe(self, stack_pointers):
         parker, layout = self.parker, self.layout
         where = "a spawn_blocking helper" if self.reactor == ON_HELPER else f"reactor {self.reactor}"
-        if read(parker + layout.state, "B")[0] == WAITING:
+        if read(parker + layout.state, "I")[0] == WAITING:
             state = f"parked in {text(word(parker + layout.reason))} at {place(word(parker + layout.parked_at))}"
         else:
             state = "running" if self.reactor == ON_HELPER or self.os_thread(stack_pointers) else "ready to run"

@@ -10,7 +10,12 @@ fi
 PATH=$python/bin:$(pkg-config --libs-only-L spdk_bdev | sed 's/^-L\([^ ]*\).*/\1/')/../bin:$PATH
 
 step "building, with SPDK" cargo build "${with_features[@]}" --bins --examples
-RMI_OUTSIDE_TARGET=$(scripts/build-outside-target)
+if $long; then
+  RMI_OUTSIDE_TARGET=$(scripts/build-outside-target)
+else
+  RMI_OUTSIDE_TARGET=$(realpath "$target/debug/examples/target")
+  left_out+=("the build of examples/target.rs as a crate of its own with LTO, which --long adds")
+fi
 export RMI_OUTSIDE_TARGET
 
 # The emulator lacks some instructions, so an SPDK that was built for this very CPU may not start.

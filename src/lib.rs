@@ -4,7 +4,7 @@
 //! a *thread* when a reactor gives it a pooled stack. A thread that waits *parks*, and its reactor
 //! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
 //! [`net`] and [`fs`] have sockets and files that park. A [`block::BlockDevice`] is a disk, which
-//! [`nbd`] serves. [`rdma`] joins nodes. A [`scheduler`] lets idle cores sleep.
+//! [`vhost_user`], [`ublk`] and [`nbd`] serve. [`rdma`] joins nodes. A [`scheduler`] lets idle cores sleep.
 //! [`debug`] has dumps and live figures, and [`sim`] replays a bug from its seed.
 //!
 //! ```
@@ -46,7 +46,8 @@ pub use rmi_runtime::{
 };
 #[doc(inline)]
 pub use {
-    rmi_block::{block, nbd},
+    rmi_block::block,
+    rmi_export::{nbd, ublk, vhost_user},
     rmi_io::{fs, net, signal},
     rmi_sim as sim,
 };
@@ -148,6 +149,10 @@ struct Io;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/devices.md")]
 struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/serving.md")]
+struct Serving;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/nbd.md")]

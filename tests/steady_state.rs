@@ -79,3 +79,17 @@ fn one_reactor_neither_allocates_nor_calls_the_kernel() {
 fn waking_across_reactors_does_not_allocate() {
     check(2);
 }
+
+#[test]
+fn an_unbounded_queue_frees_the_memory_of_a_burst_however_it_is_drained() {
+    rmi_testkit::alone(|| {
+        let (sender, receiver) = queue::unbounded();
+        let by_select = || select! { recv(receiver) -> n => n.unwrap() };
+        for take in [&by_select as &dyn Fn() -> u64, &|| receiver.recv().unwrap()] {
+            let before = ALLOCATOR.bytes();
+            (0..500_000).for_each(|n| sender.send(n).unwrap());
+            assert!((0..500_000).all(|n| take() == n));
+            assert!(ALLOCATOR.bytes() < before + (64 << 10));
+        }
+    });
+}

@@ -2,11 +2,11 @@
 #![no_main]
 
 #[allow(dead_code, reason = "the server uses the rest")]
-#[path = "../../crates/block/src/nbd/wire.rs"]
+#[path = "../../crates/export/src/nbd/wire/mod.rs"]
 mod wire;
 
 use rmi_testkit::nbd;
-use wire::{ClientFlags, OptionHeader, Query, Request};
+use wire::{ClientFlags, ContextQuery, Extensions, OptionHeader, Query, Request};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(&flags) = bytes.first_chunk() {
@@ -29,6 +29,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             assert_eq!(nbd::query(name, &wanted), bytes);
         }
     }
+    for option in [nbd::OPT_LIST_META_CONTEXT, nbd::OPT_SET_META_CONTEXT] {
+        if let Some(query) = ContextQuery::parse(option, bytes) {
+            assert_eq!(query.name, &bytes[4..][..query.name.len()]);
+            let is_named = bytes.windows(5).any(|part| part == b"base:");
+            let lists_all =
+                option == nbd::OPT_LIST_META_CONTEXT && bytes.len() == query.name.len() + 8;
+            assert!(is_named || query.wants_allocation == lists_all);
+        }
+    }
     if let Some(request) = bytes.first_chunk().copied().and_then(Request::parse) {
         let command = u32::from_be_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]);
         let encoded = nbd::request(
@@ -45,9 +54,16 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             nbd::FLUSH,
             nbd::TRIM,
             nbd::WRITE_ZEROES,
+            nbd::CACHE,
+            nbd::BLOCK_STATUS,
         ];
-        let is_known = commands.contains(&(command & !(nbd::FUA | nbd::NO_HOLE)));
-        assert!(is_known || !request.is_well_formed());
+        let flags = nbd::FUA | nbd::NO_HOLE | nbd::DF | nbd::REQ_ONE | nbd::FAST_ZERO;
+        let is_known = commands.contains(&(command & !flags));
+        let all = Extensions {
+            is_structured: true,
+            has_allocation: true,
+        };
+        assert!(is_known || !request.is_well_formed(all));
         assert!(request.payload_len() <= request.data_len());
     }
 });

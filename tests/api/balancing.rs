@@ -98,6 +98,26 @@ fn a_reactor_that_falls_idle_takes_the_tasks_of_one_that_computes() {
 }
 
 #[test]
+fn a_reactor_that_falls_idle_gets_the_oldest_task_and_not_a_new_one() {
+    run(2, || {
+        let (is_held, first) = (&AtomicUsize::new(0), &AtomicUsize::new(usize::MAX));
+        rmi::scope(|s| {
+            s.spawn_on(1, || {
+                is_held.store(1, SeqCst);
+                while is_held.load(SeqCst) == 1 {}
+            });
+            yield_until(|| is_held.load(SeqCst) == 1);
+            for index in (0..1000).take_while(|_| first.load(SeqCst) == usize::MAX) {
+                s.spawn(move || first.compare_exchange(usize::MAX, index, SeqCst, SeqCst));
+                is_held.store(2, SeqCst);
+            }
+            while first.load(SeqCst) == usize::MAX {}
+        });
+        assert_eq!(first.load(SeqCst), 0);
+    });
+}
+
+#[test]
 fn a_sleeping_reactor_takes_a_first_child_whose_spawner_does_not_stop() {
     beside_parked(1, 1, || {
         for blocks in [false, true] {

@@ -189,6 +189,44 @@ fn a_condvar_counts_its_wakes_and_times_out() {
 }
 
 #[test]
+fn a_condvar_asks_its_condition_once_for_each_wait() {
+    run(1, || {
+        let (asked, changed) = (Mutex::new(0), Condvar::new());
+        let ask = |asked: &mut u32| (*asked += 1, true).1;
+        let outcome = changed.wait_while_for(&mut asked.lock(), ask, SHORT);
+        assert_eq!((outcome.timed_out(), *asked.lock()), (true, 1));
+    });
+}
+
+#[test]
+fn a_condvar_takes_one_mutex_at_a_time() {
+    run(1, || {
+        let (first, second, changed) = (Mutex::new(()), Mutex::new(()), Condvar::new());
+        rmi::scope(|s| {
+            s.spawn(|| changed.wait(&mut first.lock()));
+            settle();
+            let refusal = panic_of(|| changed.wait(&mut second.lock()));
+            assert_mentions(refusal, &["two mutexes"]);
+            assert!(changed.notify_one());
+            assert!(changed.wait_for(&mut second.lock(), SHORT).timed_out());
+        });
+    });
+}
+
+#[test]
+fn a_mutex_that_one_reactor_has_long_had_to_itself_wakes_a_stranger() {
+    run(2, || {
+        for _ in 0..200 {
+            let count = Mutex::new(0);
+            let add = |times| (0..times).for_each(|_| *count.lock() += 1);
+            add(2000);
+            rmi::scope(|s| (s.spawn_on(1, || add(100)), add(5000)).1);
+            assert_eq!(count.into_inner(), 7100);
+        }
+    });
+}
+
+#[test]
 fn a_semaphore_never_lends_more_than_it_has() {
     let (semaphore, lent) = (Semaphore::new(4), AtomicUsize::new(0));
     from_everywhere(|me| {
@@ -313,5 +351,19 @@ fn a_recursive_read_passes_a_waiting_writer_and_not_a_holder() {
         assert!(lock.try_read_recursive_for(SHORT).is_none());
         drop(held);
         assert_eq!(*lock.read_recursive(), 1);
+    });
+}
+
+#[test]
+fn an_upgradable_guard_can_let_a_waiting_writer_go_first() {
+    run(1, || {
+        let lock = RwLock::new(0);
+        rmi::scope(|s| {
+            let mut guard = lock.upgradable_read();
+            s.spawn(|| *lock.write() = 1);
+            settle();
+            rmi::sync::RwLockUpgradableReadGuard::bump(&mut guard);
+            assert_eq!(*guard, 1);
+        });
     });
 }

@@ -34,17 +34,20 @@ impl Census {
 
 #[test]
 fn more_parents_than_the_default_pool_holds_each_join_a_child() {
-    let (builder, reports) = reporting(builder(2));
-    run_with(builder, || {
-        let parent = |n: u64| {
-            rmi::sleep(SHORT * 30);
-            rmi::spawn(move || n).join().unwrap()
-        };
-        let parents = Vec::from_iter((0..40_000).map(|n| rmi::spawn(move || parent(n))));
-        let sum: u64 = parents.into_iter().map(|it| it.join().unwrap()).sum();
-        assert_eq!(sum, 40_000 * 39_999 / 2);
+    // Before Linux 6.13, its stacks take the mappings that other tests need.
+    rmi_testkit::alone(|| {
+        let (builder, reports) = reporting(builder(2));
+        run_with(builder, || {
+            let parent = |n: u64| {
+                rmi::sleep(SHORT * 30);
+                rmi::spawn(move || n).join().unwrap()
+            };
+            let parents = Vec::from_iter((0..40_000).map(|n| rmi::spawn(move || parent(n))));
+            let sum: u64 = parents.into_iter().map(|it| it.join().unwrap()).sum();
+            assert_eq!(sum, 40_000 * 39_999 / 2);
+        });
+        assert_eq!(reports.try_recv().ok(), None);
     });
-    assert_eq!(reports.try_recv().ok(), None);
 }
 
 #[test]

@@ -196,6 +196,31 @@ fn a_message_may_hold_an_end_of_its_own_queue() {
 }
 
 #[test]
+fn unread_messages_that_panic_as_they_are_dropped_do_not_abort() {
+    run(1, || {
+        let (sender, receiver) = queue::bounded(2);
+        (0..2).for_each(|_| sender.send(OnDrop(|| panic!("unread"))).unwrap());
+        assert_mentions(panic_of(|| drop(receiver)), &["unread"]);
+    });
+}
+
+#[test]
+fn a_full_queue_that_another_core_has_drained_still_times_out_and_disconnects() {
+    run(2, || {
+        let (sender, receiver) = queue::bounded(16);
+        let draining = rmi::spawn_on(1, move || {
+            assert!(receiver.iter().take(20_000).eq(0..20_000));
+            receiver
+        });
+        (0..20_016).for_each(|n| sender.send(n).unwrap());
+        let receiver = draining.join().unwrap();
+        assert!(sender.send_timeout(0, SHORT).unwrap_err().is_timeout());
+        rmi::spawn_on(1, move || drop(receiver));
+        assert_eq!(sender.send(7), Err(SendError(7)));
+    });
+}
+
+#[test]
 fn clones_share_their_queue() {
     let _limit = time_limit();
     let ((sender, receiver), (other, _)) = (queue::unbounded::<()>(), queue::unbounded());

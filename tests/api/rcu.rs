@@ -123,3 +123,21 @@ fn a_forgotten_guard_that_holds_up_synchronize_is_named_in_a_report() {
     );
     runtime.shutdown(SHORT).unwrap_err();
 }
+
+#[test]
+fn a_forgotten_guard_holds_back_nothing_once_its_rcu_has_gone() {
+    let _limit = time_limit();
+    let value = std::sync::Arc::new(());
+    let endings: [fn(Rcu<_>); 2] = [drop, |rcu| drop(rcu.into_inner())];
+    for end in endings {
+        let gone = Rcu::new(value.clone());
+        std::mem::forget(gone.read());
+        gone.store(value.clone());
+        std::mem::forget(gone.read());
+        end(gone);
+        assert_eq!(std::sync::Arc::strong_count(&value), 1);
+        let later = Rcu::new(value.clone());
+        (0..4).for_each(|_| later.store(value.clone()));
+        assert!(later.try_synchronize());
+    }
+}

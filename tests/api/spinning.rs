@@ -38,6 +38,15 @@ fn a_loop_around_any_try_form_lets_a_neighbour_run() {
             || permits.try_acquire().is_some(),
         );
 
+        let table = rmi::sync::Rcu::new(0);
+        rmi::scope(|s| {
+            s.spawn(|| (table.read(), table.store(1), rmi::sleep(SHORT)).1);
+            while *table.read() == 0 {
+                rmi::yield_now();
+            }
+            while !table.try_synchronize() {}
+        });
+
         let thread = rmi::spawn(|| ());
         while !thread.is_finished() {}
         let mut thread = rmi::spawn(|| ());

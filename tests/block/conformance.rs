@@ -1,7 +1,8 @@
 //! The conformance suite finds planted bugs.
 
 use rmi::block::{
-    BlockDevice, Durability, FaultyDevice, Info, MemoryDevice, Result, WriteOptions, conformance,
+    BlockDevice, Durability, ErrorKind, Extent, FaultyDevice, Info, MemoryDevice, Result,
+    WriteOptions, ZeroOptions, conformance,
 };
 use rmi::io::{Bufs, BufsMut};
 
@@ -15,6 +16,8 @@ enum Bug {
     ChecksNoRange,
     DiscardsTooMuch,
     RacesOnItsPages,
+    HidesItsCache,
+    ZeroesAndRefuses,
     Panics,
     IgnoresReadOnly,
     ClaimsToFlush,
@@ -94,6 +97,23 @@ impl BlockDevice for Planted {
             _ => Ok(()),
         }
     }
+
+    fn write_zeroes_quickly(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        if self.0 == Bug::ZeroesAndRefuses {
+            self.write_zeroes(offset, len, options)?;
+        }
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn extent_at(&self, offset: u64, len: u64) -> Result<Extent> {
+        match self.0 {
+            Bug::HidesItsCache => {
+                self.1.get_ref().discard(0, self.info().size)?;
+                self.1.get_ref().extent_at(offset, len)
+            }
+            _ => self.1.extent_at(offset, len),
+        }
+    }
 }
 
 fn power_cycle(device: Planted) -> Planted {
@@ -125,6 +145,8 @@ fn each_planted_bug_fails_the_check_that_is_named_for_it() {
             (Bug::ChecksNoRange, "past the end"),
             (Bug::DiscardsTooMuch, "a discard"),
             (Bug::RacesOnItsPages, "at once"),
+            (Bug::HidesItsCache, "holes and zeroes"),
+            (Bug::ZeroesAndRefuses, "quick zeroes"),
             (Bug::Panics, "flush"),
             (Bug::IgnoresReadOnly, "read-only"),
             (Bug::ClaimsToFlush, "flush"),

@@ -86,6 +86,15 @@ fn after_a_truncation_every_call_fails_and_none_brings_the_size_back() {
 }
 
 #[test]
+fn what_a_truncation_has_cut_off_is_not_reported_as_a_hole() {
+    in_each_way(|path, direct| {
+        let device = used(path, direct);
+        resize(path, BLOCK);
+        assert_offline(device.extent_at(MIDDLE, BLOCK).map(drop), "truncated");
+    });
+}
+
+#[test]
 fn a_truncation_is_noticed_although_the_size_has_come_back() {
     in_each_way(|path, direct| {
         for call in CHANGES.into_iter().chain([read as Call]) {

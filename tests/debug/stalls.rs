@@ -1,5 +1,7 @@
 //! The watchdog's reports of a reactor that is held.
 
+use std::hint::black_box;
+use std::panic;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -48,6 +50,44 @@ fn a_blocking_call_is_reported_but_not_through_spawn_blocking() {
     IS_HELD.store(false, SeqCst);
     runtime.shutdown(LONG).unwrap();
     assert!(reports.is_empty());
+}
+
+#[inline(never)]
+fn repeat_while(is_held: &AtomicBool, work: fn()) {
+    while is_held.load(SeqCst) {
+        work();
+    }
+}
+
+#[allow(unsafe_code)]
+fn load_a_library() {
+    // SAFETY: the name is a C string, and nothing of the library is used.
+    unsafe {
+        let library = libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_NOW);
+        assert!(!library.is_null() && libc::dlclose(library) == 0);
+    }
+}
+
+#[test]
+fn a_thread_that_is_unwinding_allocating_or_loading_a_library_is_reported_and_goes_on() {
+    let unwind = || drop(panic::catch_unwind(|| panic::resume_unwind(Box::new(()))));
+    let allocate = || drop(black_box(Vec::<u8>::with_capacity(5000)));
+    let _limit = time_limit();
+    for work in [unwind, allocate, load_a_library] {
+        let mut whole = 0;
+        for _ in 0..10 {
+            let (runtime, reports) = watched(builder(1).stall_limit(SHORT / 4));
+            let is_held = AtomicBool::new(true);
+            let report = runtime.handle().scope(|s| {
+                s.spawn(|| repeat_while(&is_held, work));
+                (reports.recv().unwrap(), is_held.store(false, SeqCst)).0
+            });
+            whole += usize::from(report.contains("repeat_while"));
+            runtime.shutdown(LONG).unwrap();
+        }
+        // The unwinder's last instructions, and a library that has been unloaded, have no rules.
+        assert!(whole >= 5, "only {whole} of 10 backtraces were whole");
+    }
 }
 
 #[test]

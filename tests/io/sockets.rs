@@ -446,3 +446,46 @@ fn a_shutdown_ends_a_parked_call_on_every_kind_of_socket() {
         );
     });
 }
+
+#[test]
+fn a_shutdown_of_one_direction_ends_a_write_to_a_full_unix_socket() {
+    fn assert_broken(write: impl Fn() -> io::Result<usize> + Sync, shut_down: impl FnOnce()) {
+        let fill = || {
+            std::iter::repeat_with(&write)
+                .find_map(Result::err)
+                .unwrap()
+                .kind()
+        };
+        let kinds = std::thread::scope(|os| {
+            rmi::scope(|s| {
+                let (green, plain) = (s.spawn(fill), os.spawn(fill));
+                rmi::sleep(SHORT * 5);
+                shut_down();
+                [green.join().unwrap(), plain.join().unwrap()]
+            })
+        });
+        assert_eq!(kinds, [ErrorKind::BrokenPipe; 2]);
+    }
+    run(1, || {
+        use std::net::Shutdown::{Read, Write};
+        let block = &vec![0; 32 << 10];
+        let (near, _far) = UnixStream::pair().unwrap();
+        assert_broken(|| (&near).write(block), || near.shutdown(Write).unwrap());
+        let (near, far) = UnixStream::pair().unwrap();
+        assert_broken(|| (&near).write(block), || far.shutdown(Read).unwrap());
+        let (near, _far) = UnixDatagram::pair().unwrap();
+        assert_broken(|| near.send(block), || near.shutdown(Write).unwrap());
+    });
+}
+
+#[test]
+fn a_loop_around_a_socket_that_never_parks_lets_a_neighbour_run() {
+    run(1, || {
+        let (mut near, mut far) = UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        rmi::spawn(move || far.write_all(&[7]));
+        let mut byte = [0];
+        while near.read(&mut byte).is_err() {}
+        assert_eq!(byte, [7]);
+    });
+}

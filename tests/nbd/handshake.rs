@@ -22,8 +22,8 @@ fn block_info(sizes: [u32; 3]) -> (u32, Vec<u8>) {
 }
 
 const ACK: (u32, Vec<u8>) = (REP_ACK, Vec::new());
-/// Flush, FUA, trim, write-zeroes and multi-conn.
-const WRITABLE: u16 = 0b1_0110_1101;
+/// Flush, FUA, trim, write-zeroes, multi-conn, cache and fast zero.
+const WRITABLE: u16 = 0b1101_0110_1101;
 
 #[test]
 fn info_list_and_go_describe_each_export() {
@@ -63,7 +63,7 @@ fn info_list_and_go_describe_each_export() {
     assert_eq!(
         client.ask(OPT_GO, &query("é 1", &[999, 1, 3])),
         [
-            export_info(1000, 0b1_0000_1111),
+            export_info(1000, 0b101_0000_1111),
             block_info([1, 4096, 32 << 20]),
             name,
             ACK
@@ -89,10 +89,10 @@ fn export_name_works_with_and_without_the_zeroes() {
 fn a_bad_option_is_refused_and_the_talk_goes_on() {
     let rig = Rig::new();
     let mut client = Client::greet(&rig.uri);
-    let (tls, structured_replies) = (5, 8);
+    let extended_headers = 11;
     for (option, data, answer) in [
-        (tls, vec![], REP_ERR_UNSUP),
-        (structured_replies, vec![], REP_ERR_UNSUP),
+        (OPT_STARTTLS, vec![], REP_ERR_UNSUP),
+        (extended_headers, vec![], REP_ERR_UNSUP),
         (u32::MAX, vec![1; 100], REP_ERR_UNSUP),
         (99, vec![1; 100_000], REP_ERR_UNSUP),
         (OPT_LIST, vec![0], REP_ERR_INVALID),

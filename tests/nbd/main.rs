@@ -10,6 +10,8 @@ mod rig;
 mod session;
 mod settings;
 mod shutdown;
+mod spy;
+mod structured;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]
 mod support;

@@ -38,7 +38,6 @@ fn each_command_reaches_the_device_with_its_flags() {
 fn a_bad_request_gets_the_protocols_error_and_keeps_the_stream_in_step() {
     let rig = Rig::new();
     let mut client = rig.client();
-    let (cache, block_status, fast_zero) = (5, 7, 1 << 20);
     for (command, offset, len, error) in [
         (READ, SIZE, 512, EINVAL),
         (TRIM, SIZE - 512, 1024, EINVAL),
@@ -52,10 +51,10 @@ fn a_bad_request_gets_the_protocols_error_and_keeps_the_stream_in_step() {
         (READ, 0, u32::MAX as usize, EINVAL),
         (WRITE, 0, (32 << 20) + 512, EINVAL),
         (WRITE | NO_HOLE, 0, 512, EINVAL),
-        (WRITE_ZEROES | fast_zero, 0, 512, EINVAL),
+        (TRIM | FAST_ZERO, 0, 512, EINVAL),
         (FLUSH, 512, 0, EINVAL),
-        (cache, 0, 512, EINVAL),
-        (block_status, 0, 512, EINVAL),
+        (CACHE | NO_HOLE, 0, 512, EINVAL),
+        (BLOCK_STATUS, 0, 512, EINVAL),
         (0xFFFF, 0, 0, EINVAL),
     ] {
         let payload = vec![1; if command & 0xFFFF == WRITE { len } else { 0 }];

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 
 use rmi::Runtime;
-use rmi::block::{BlockDevice, Info, MemoryDevice, Result, WriteOptions};
+use rmi::block::{BlockDevice, Extent, Info, MemoryDevice, Result, WriteOptions};
 use rmi::io::{Bufs, BufsMut};
 use rmi::nbd::{Listener, Server};
 use rmi_testkit::nbd::*;
@@ -29,6 +29,10 @@ impl BlockDevice for Strict {
 
     fn flush(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn extent_at(&self, offset: u64, len: u64) -> Result<Extent> {
+        Ok(self.0.extent_at(offset, len).unwrap())
     }
 }
 
@@ -82,15 +86,16 @@ impl Target {
             assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
         }
         let (mut input, mut output) = (input, &output[18..]);
-        if check_options(&mut input, &mut output).is_some() {
-            check_requests(input, &mut output);
+        if let Some(is_structured) = check_options(&mut input, &mut output) {
+            check_requests(input, &mut output, is_structured);
         }
         assert_eq!(output, b"", "the server said too much");
     }
 }
 
-/// `Some` if the handshake ends in an export.
-fn check_options(input: &mut &[u8], output: &mut &[u8]) -> Option<()> {
+/// `Some` if the handshake ends in an export, with whether replies are structured.
+fn check_options(input: &mut &[u8], output: &mut &[u8]) -> Option<bool> {
+    let mut is_structured = false;
     let flags = number(input, 4).filter(|&flags| flags < 4)?;
     loop {
         take(input, 8).filter(|magic| magic == b"IHAVEOPT")?;
@@ -99,7 +104,7 @@ fn check_options(input: &mut &[u8], output: &mut &[u8]) -> Option<()> {
         if option == OPT_EXPORT_NAME {
             data.filter(|name| matches!(*name, b"" | b"r"))?;
             take(output, if flags & 2 == 0 { 134 } else { 10 }).unwrap();
-            return Some(());
+            return Some(is_structured);
         }
         if flags & 1 == 0 || data.is_none() && len <= 8192 {
             return None;
@@ -112,38 +117,91 @@ fn check_options(input: &mut &[u8], output: &mut &[u8]) -> Option<()> {
                 number(output, 4).unwrap(),
             );
             assert!(take(output, len as usize).unwrap().len() <= 4096);
-            if answer != REP_INFO && answer != REP_SERVER {
+            if ![REP_INFO, REP_SERVER, REP_META_CONTEXT].contains(&answer) {
                 break answer;
             }
         };
         match (option, answer, data) {
-            (OPT_GO, REP_ACK, _) => return Some(()),
+            (OPT_GO, REP_ACK, _) => return Some(is_structured),
             (OPT_ABORT, REP_ACK, _) | (_, _, None) => return None,
+            (OPT_STRUCTURED_REPLY, REP_ACK, _) => is_structured = true,
             _ => {}
         }
     }
 }
 
+#[derive(Clone, Copy)]
+struct Asked {
+    cookie: u64,
+    command: u32,
+    offset: u64,
+    len: u64,
+    /// Only then must a reply come.
+    is_whole: bool,
+}
+
+fn check_error(error: u64) {
+    assert!(
+        [EPERM, EINVAL, ENOSPC, ENOTSUP].contains(&(error as u32)),
+        "error {error}"
+    );
+}
+
+/// Takes the rest of a structured reply. No read here is long enough to need several chunks.
+fn check_chunk(asked: Asked, kind: u16, output: &mut &[u8]) {
+    let len = number(output, 4).unwrap() as usize;
+    let data = &mut take(output, len).unwrap();
+    match (kind, asked.command) {
+        (CHUNK_ERROR, _) => {
+            check_error(number(data, 4).unwrap());
+            assert_eq!(number(data, 2), Some(data.len() as u64));
+        }
+        (CHUNK_NONE, READ) => assert_eq!((len, asked.len), (0, 0)),
+        (CHUNK_OFFSET_DATA, READ) => assert_eq!(
+            (number(data, 8), data.len() as u64),
+            (Some(asked.offset), asked.len)
+        ),
+        (CHUNK_BLOCK_STATUS, BLOCK_STATUS) => {
+            let extents = Vec::from_iter(
+                data[4..]
+                    .chunks(8)
+                    .map(|mut it| number(&mut it, 8).unwrap()),
+            );
+            assert!(extents.iter().all(|it| it >> 32 > 0 && (*it as u32) < 4));
+            assert!((1..=asked.len).contains(&extents.iter().map(|it| it >> 32).sum()));
+        }
+        _ => panic!("a chunk of type {kind} for the command {}", asked.command),
+    }
+}
+
 /// Every whole request has exactly one reply.
-fn check_requests(mut input: &[u8], output: &mut &[u8]) {
-    // The cookie and the length of the reply's data, and whether a reply must come.
+fn check_requests(mut input: &[u8], output: &mut &[u8], is_structured: bool) {
     let mut open = Vec::new();
     while let Some(mut header) = take(&mut input, 28) {
-        let [magic, _flags, command, cookie, _offset, len] =
+        let [magic, _flags, command, cookie, offset, len] =
             [4, 2, 2, 8, 8, 4].map(|len| number(&mut header, len).unwrap());
-        let (command, len) = (command as u32, len as usize);
+        let command = command as u32;
         if magic != 0x2560_9513 || command == DISC {
             break;
         }
-        let is_whole = command != WRITE || take(&mut input, len).is_some();
-        open.push((cookie, if command == READ { len } else { 0 }, is_whole));
+        let is_whole = command != WRITE || take(&mut input, len as usize).is_some();
+        open.push(Asked {
+            cookie,
+            command,
+            offset,
+            len,
+            is_whole,
+        });
         if !is_whole {
             break;
         }
     }
-    // Replies come in any order, so with a repeated cookie their lengths may be unknown.
+    // Replies come in any order, so with a repeated cookie their shapes may be unknown.
+    let shape = |it: &Asked| {
+        matches!(it.command, READ | BLOCK_STATUS).then_some((it.command, it.offset, it.len))
+    };
     let differs =
-        |one: &(u64, usize, bool), other: &(u64, usize, bool)| one.0 == other.0 && one.1 != other.1;
+        |one: &Asked, other: &Asked| one.cookie == other.cookie && shape(one) != shape(other);
     if open
         .iter()
         .any(|one| open.iter().any(|other| differs(one, other)))
@@ -152,18 +210,23 @@ fn check_requests(mut input: &[u8], output: &mut &[u8]) {
         return;
     }
     while !output.is_empty() {
-        let [magic, error, cookie] = [4, 4, 8].map(|len| number(output, len).unwrap());
+        let [magic, middle, cookie] = [4, 4, 8].map(|len| number(output, len).unwrap());
+        let position = open.iter().position(|request| request.cookie == cookie);
+        let asked = open.remove(position.expect("a reply to no request"));
+        if is_structured && shape(&asked).is_some() {
+            assert_eq!((magic, middle >> 16), (0x668e_33ef, 1));
+            check_chunk(asked, middle as u16, output);
+            continue;
+        }
         assert_eq!(magic, 0x6744_6698);
-        assert!(
-            [0, EPERM, EINVAL, ENOSPC].contains(&(error as u32)),
-            "error {error}"
-        );
-        let asked = open.iter().position(|request| request.0 == cookie);
-        let len = open.remove(asked.expect("a reply to no request")).1;
-        take(output, if error == 0 { len } else { 0 }).unwrap();
+        match middle {
+            0 if asked.command == READ => drop(take(output, asked.len as usize).unwrap()),
+            0 => {}
+            error => check_error(error),
+        }
     }
     assert!(
-        open.iter().all(|&(.., is_whole)| !is_whole),
+        open.iter().all(|asked| !asked.is_whole),
         "a request has no reply"
     );
 }

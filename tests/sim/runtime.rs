@@ -96,3 +96,55 @@ fn threads_from_one_spawner_end_up_level() {
         );
     });
 }
+
+#[test]
+fn fork_and_join_beyond_the_pool_does_not_stall_at_each_step() {
+    /// Forks `width` children at each of `depth` levels, and joins them in order.
+    fn tree(width: usize, depth: usize, crosses: bool) -> usize {
+        let reactors = Handle::current().reactors();
+        let fork = |_| {
+            let child = move || tree(width, depth - 1, crosses);
+            match crosses {
+                true => rmi::spawn_on((rmi::current_reactor().unwrap() + 1) % reactors, child),
+                false => rmi::spawn(child),
+            }
+        };
+        let children = Vec::from_iter((0..width * depth.min(1)).map(fork));
+        1 + children
+            .into_iter()
+            .map(|it| it.join().unwrap())
+            .sum::<usize>()
+    }
+    /// The thread that takes the pool's last stack forks and joins, again and again.
+    fn in_turn(levels: usize) -> usize {
+        match levels {
+            1 => (0..1000).map(|_| tree(1, 2, false) / 3).sum(),
+            _ => rmi::spawn(move || in_turn(levels - 1)).join().unwrap(),
+        }
+    }
+    let _limit = rmi_testkit::time_limit_of(Duration::from_secs(240));
+    let shapes: [(fn() -> usize, usize); 6] = [
+        (|| tree(1, 1000, false), 1001),
+        (|| tree(1, 1000, true), 1001),
+        (|| tree(2, 10, false), 2047),
+        (|| tree(2, 10, true), 2047),
+        (|| tree(50, 2, false), 2551),
+        (|| in_turn(8), 1000),
+    ];
+    for (index, (shape, expected)) in shapes.into_iter().enumerate() {
+        for reactors in [1, 3] {
+            Simulation::new().seeds(0..2).reactors(3).check(move || {
+                let runtime = Runtime::builder().cores(0..reactors).max_threads(8);
+                let (runtime, began) = (runtime.build().unwrap(), rmi::now());
+                assert_eq!(runtime.spawn(shape).join().unwrap(), expected);
+                // In virtual time. A stall for each task would take ten seconds or more.
+                let took = rmi::now() - began;
+                assert!(
+                    took < Duration::from_secs(1),
+                    "{index}, {reactors}: {took:?}"
+                );
+                runtime.shutdown(LONG).unwrap();
+            });
+        }
+    }
+}

@@ -2,6 +2,9 @@
 
 mod accel;
 mod bdevs;
+#[allow(dead_code, reason = "each suite uses a part")]
+#[path = "../vhost_user/guest.rs"]
+mod guest;
 mod hosting;
 mod log;
 mod nvme;
@@ -14,9 +17,12 @@ mod rpc;
 mod scheduling;
 mod shutdown;
 mod socket;
+#[path = "../vhost_user/steady.rs"]
+mod steady;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]
 mod support;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../scheduler/sysfs.rs"]
 mod sysfs;
+mod vhost;

@@ -1,6 +1,7 @@
 //! SPDK calls threads.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use rmi::block::{
 };
 use rmi::io::{Bufs, BufsMut, IoBuf};
 use rmi::spdk::{self, Bdev, Done, Registration, sys};
-use rmi::{Class, Handle};
+use rmi::{Builder, CancelToken, Class, Handle};
 use rmi_testkit::allocations::Counting;
 use serde_json::json;
 
@@ -181,6 +182,67 @@ fn requests_run_on_their_shards_and_wait_past_the_cap() {
                 });
             }
         });
+    });
+}
+
+#[test]
+fn a_request_inherits_nothing_from_the_one_before_and_frees_its_class() {
+    run_spdk(|| {
+        rmi::thread_local!(static IS_USED: Cell<bool> = Cell::new(false));
+        let on_read = |offset| {
+            let token = CancelToken::current();
+            assert!(!IS_USED.replace(true) && !token.is_cancelled());
+            if offset > 0 {
+                token.cancel();
+            }
+        };
+        for cap in [1, 64] {
+            let name = format!("disk{cap}");
+            let class = Class::builder(&name).cap(cap);
+            let class = class.build(&Handle::current()).unwrap();
+            let device = layer(MemoryDevice::new(1 << 20, 512).unwrap(), on_read);
+            let registration = Registration::new(&name).class(&class);
+            registration.register(device).unwrap();
+            let bdev = Bdev::open(&name).unwrap();
+            for round in 0..1000 {
+                assert_eq!(read(&bdev, u64::from(round % 5 == 0) * 4096).unwrap(), 0);
+            }
+            for reactor in 0..2 {
+                read(&bdev, 0).unwrap();
+                // Each waits for all the others, so the whole class has to be free.
+                let all = Arc::new(rmi::sync::Barrier::new(cap));
+                let start = |_| {
+                    let (all, other) = (Arc::clone(&all), Builder::new().class(&class));
+                    other.reactor(reactor).spawn(move || all.wait().is_leader())
+                };
+                let threads = Vec::from_iter((0..cap).map(start));
+                let leaders = threads.into_iter().map(|it| it.unwrap().join().unwrap());
+                assert_eq!(leaders.filter(|&it| it).count(), 1);
+            }
+        }
+    });
+}
+
+#[test]
+fn threads_that_wait_for_a_next_request_leave_room_in_their_class() {
+    run_spdk(|| {
+        for cap in [1, 4, 8] {
+            let class = Class::builder(format!("shared{cap}")).cap(cap);
+            let class = class.build(&Handle::current()).unwrap();
+            let bdevs = Vec::from_iter((0..=cap).map(|index| {
+                let name = format!("disk{cap}-{index}");
+                let device = MemoryDevice::new(1 << 20, 512).unwrap();
+                let registration = Registration::new(&name).class(&class);
+                registration.register(device).unwrap();
+                Bdev::open(&name).unwrap()
+            }));
+            for bdev in bdevs.iter().cycle().take(200) {
+                assert_eq!(read(bdev, 0).unwrap(), 0);
+                let other = Builder::new().class(&class);
+                let other = other.reactor(rmi::current_reactor().unwrap());
+                assert_eq!(other.try_spawn(|| 7).unwrap().join().unwrap(), 7);
+            }
+        }
     });
 }
 

@@ -25,8 +25,8 @@ fn with_methods(builder: SpdkBuilder) -> SpdkBuilder {
 }
 
 fn start_with(calls: Value) -> Result<spdk::Spdk, Error> {
-    let vhost = json!({ "subsystem": "vhost_blk", "config": [{ "method": "vhost_create_blk_controller" }] });
-    let file = config_file(json!([vhost, { "subsystem": "bdev", "config": calls }]));
+    let ublk = json!({ "subsystem": "ublk", "config": [{ "method": "ublk_create_target" }] });
+    let file = config_file(json!([ublk, { "subsystem": "bdev", "config": calls }]));
     with_methods(spdk_builder())
         .config_file(file.path())
         .start()
@@ -89,7 +89,7 @@ fn a_file_has_early_methods_spdks_and_ours() {
         );
         spdk.unwrap().shutdown(LONG).unwrap();
     });
-    assert_mentions(log, &["skipping `vhost_create_blk_controller`"]);
+    assert_mentions(log, &["skipping `ublk_create_target`"]);
 }
 
 #[test]

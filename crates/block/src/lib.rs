@@ -1,5 +1,3 @@
-//! The `BlockDevice` trait of `rmi`, some devices, and an NBD server. Programs use it through the
-//! `rmi` crate.
+//! The `BlockDevice` trait of `rmi`, and some devices. Programs use it through the `rmi` crate.
 
 pub mod block;
-pub mod nbd;

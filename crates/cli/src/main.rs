@@ -8,6 +8,7 @@ mod inspect;
 mod serve;
 #[cfg_attr(not(feature = "spdk"), path = "no_spdk.rs")]
 mod spdk;
+mod ublk;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -48,9 +49,12 @@ Examples:
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a disk over NBD
+    /// Serve a disk to VMs, the kernel or NBD clients
     #[command(after_help = serve::EXAMPLES)]
     Serve(serve::Serve),
+    /// List or remove the ublk disks whose servers have died
+    #[command(subcommand, after_help = ublk::EXAMPLES)]
+    Ublk(ublk::Command),
     /// Run SPDK's targets and bdevs on rmi's reactors, as spdk_tgt does
     #[command(disable_help_flag = true)]
     Target {
@@ -98,6 +102,7 @@ fn print(result: &(impl serde::Serialize + std::fmt::Display), json: bool) -> Re
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Serve(serve) => serve.run(),
+        Command::Ublk(command) => command.run(),
         Command::Target { arguments } => match spdk::target(arguments) {
             Ok(status) => return status,
             Err(failure) => Err(failure),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use rmi::RuntimeBuilder;
-use rmi::block::BlockDevice;
+use rmi::block::MemoryDevice;
 
 use crate::{Failure, failed};
 
@@ -27,7 +27,7 @@ pub fn with_bdev<T>(
     _: RuntimeBuilder,
     _: (&Path, &str),
     _: bool,
-    _: impl FnOnce(&dyn BlockDevice) -> Result<T, Failure>,
+    _: impl FnOnce(&MemoryDevice) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     missing()
 }

@@ -7,10 +7,9 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use rmi::RuntimeBuilder;
-use rmi::block::BlockDevice;
 use rmi::spdk::nvme::{self, Controller, Identity};
 use rmi::spdk::{Bdev, Spdk, SpdkBuilder};
-use rmi_runtime::raw::printable;
+use rmi_runtime::raw::hosting::printable;
 use serde::Serialize;
 
 use crate::{Failure, failed, print};
@@ -39,7 +38,7 @@ pub fn with_bdev<T: Send>(
     runtime: RuntimeBuilder,
     (config, name): (&Path, &str),
     writes: bool,
-    work: impl FnOnce(&dyn BlockDevice) -> Result<T, Failure> + Send,
+    work: impl FnOnce(&Bdev) -> Result<T, Failure> + Send,
 ) -> Result<T, Failure> {
     with_spdk(Spdk::builder().runtime(runtime).config_file(config), || {
         let open = if writes {

@@ -13,13 +13,13 @@ use std::time::Duration;
 use std::{env, process};
 
 use rmi_runtime::Handle;
-use rmi_runtime::raw::spawn_unpinned;
+use rmi_runtime::raw::hosting::spawn_unpinned;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 
 /// For a client to send its line, and to take each part of the reply.
-const PATIENCE: Duration = Duration::from_secs(2);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Lets `rmi dump` and `rmi top` reach a runtime, until it is dropped. Only the process's user and
 /// root are answered, and they can only look. No method parks.
@@ -157,8 +157,8 @@ fn answer(runtime: &Handle, client: &UnixStream) -> io::Result<()> {
     if user != geteuid() && !user.is_root() {
         return Ok(());
     }
-    client.set_read_timeout(Some(PATIENCE))?;
-    client.set_write_timeout(Some(PATIENCE))?;
+    client.set_read_timeout(Some(CLIENT_TIMEOUT))?;
+    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     let (mut request, mut reply) = (String::new(), BufWriter::new(client));
     BufReader::new(client.take(64)).read_line(&mut request)?;
     match request.trim() {

@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | `buf` | scatter lists, pooled buffers, and the registry of their memory |
 //! | `driver` | state that each reactor makes on first use, and polls |
-//! | `patience` | timeouts and cancellation |
+//! | `deadline` | timeouts and cancellation |
 //! | `readiness` | parking until a descriptor is ready, with epoll |
 //! | `net`, `signal` | built on `readiness` |
 //! | `fs` | files, on io_uring or on helper threads |
@@ -14,10 +14,10 @@
 
 mod buf;
 mod control;
+mod deadline;
 mod driver;
 pub mod fs;
 pub mod net;
-mod patience;
 mod readiness;
 pub mod signal;
 #[cfg(doctest)]
@@ -25,15 +25,18 @@ mod type_checks;
 
 pub use buf::{Bufs, BufsMut, IoBuf};
 pub use control::{ControlSocket, dump_on_sigquit};
-pub use patience::is_cancellation;
+pub use deadline::is_cancellation;
 
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
 #[doc(hidden)]
 pub mod raw {
     pub use crate::buf::registry::{Domain, Region, Registrar, Source};
     pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
+    pub use crate::buf::volatile::VolatileBufs;
     pub use crate::control::open_diagnostics;
     pub use crate::fs::batch::file_batch;
     pub use crate::fs::helpers::off_reactor;
+    pub use crate::fs::ring::driver_command;
+    pub use crate::fs::volatile::{read_volatile_at, write_volatile_at};
     pub use crate::net::local_users::LocalUsers;
 }

@@ -6,11 +6,13 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rmi_runtime::raw::{Enrolment, Latch, Wait, note_failed_try, now, wait_any, watched_token};
+use rmi_runtime::raw::waiting::{
+    Enrolment, Latch, Wait, note_failed_try, now, wait_any, watched_token,
+};
 use rmi_sync::queue::Selectable;
 use rmi_sync::raw::{Operation, Ticket};
 
-use crate::waiting::check_patience;
+use crate::waiting::check_may_wait;
 use crate::{Error, Message, Result};
 
 // A request leaves QUEUED once, by the engine or by its caller. That decides what a failure says.
@@ -97,7 +99,7 @@ impl Call {
     pub fn wait(self) -> Result<Message> {
         let wait = Wait::new(&"an rdma reply").until(self.0.deadline);
         while !self.0.reply.is_set() {
-            if let Err(error) = check_patience(&wait) {
+            if let Err(error) = check_may_wait(&wait) {
                 self.0.fail(|| error);
                 break;
             }

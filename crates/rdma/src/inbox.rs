@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use rmi_runtime::CancelToken;
-use rmi_runtime::raw::{
+use rmi_runtime::raw::waiting::{
     Enrolment, Monitor, Wait, deadline_after, in_scheduler_context, is_cancelled, spend, wait_any,
     watched_token,
 };
@@ -120,7 +120,7 @@ impl Source {
 }
 
 #[derive(Default)]
-pub(crate) struct PostOffice(Mutex<Boxes>);
+pub(crate) struct Inboxes(Mutex<Boxes>);
 
 #[derive(Default)]
 struct Boxes {
@@ -132,7 +132,7 @@ struct Boxes {
     is_closed: bool,
 }
 
-impl PostOffice {
+impl Inboxes {
     pub(crate) fn mailbox(&self, peer: u64, tag: u16) -> Arc<Mailbox> {
         let Boxes {
             mailboxes,

@@ -7,13 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, panic};
 
-use rmi_runtime::raw::{Wait, may_park, now};
+use rmi_runtime::raw::waiting::{Wait, may_park, now};
 use rmi_runtime::{CancelToken, Handle};
 use rmi_sync::queue::{Receiver, Sender};
 
 use crate::control::{Acceptor, Admission, Profile, Roster, dial, random};
 use crate::engine::{Command, Doorbell, Engine};
-use crate::inbox::PostOffice;
+use crate::inbox::Inboxes;
 use crate::service::Services;
 use crate::shared_link::Parts;
 use crate::wire::{self, Fabric};
@@ -45,7 +45,7 @@ pub(crate) struct Shared {
     /// By reactor.
     pub(crate) doorbells: Vec<Arc<Doorbell>>,
     pub(crate) roster: Roster,
-    pub(crate) post_office: PostOffice,
+    pub(crate) inboxes: Inboxes,
     pub(crate) services: Services,
     /// Cancelled by the node's drop. Threads get its children, which a shutdown cancels too.
     pub(crate) closing: CancelToken,
@@ -67,7 +67,7 @@ impl Shared {
     /// Ends the waits for messages and events, and lets go of the peers, which hold `self`.
     pub(crate) fn release(&self) {
         self.roster.close();
-        self.post_office.close();
+        self.inboxes.close();
         self.services.close();
     }
 
@@ -116,7 +116,7 @@ impl Node {
             fabric,
             doorbells: doorbells.collect::<Result<_>>()?,
             roster: Roster::default(),
-            post_office: PostOffice::default(),
+            inboxes: Inboxes::default(),
             services: Services::default(),
             closing: CancelToken::new(),
             bounces: AtomicU64::new(0),
@@ -167,7 +167,7 @@ impl Node {
     /// even after the inbox is dropped, [`Peer::recv`] refuses that tag. Every call gives the same
     /// queue. Never parks.
     pub fn inbox(&self, tag: u16) -> Inbox {
-        self.shared.post_office.inbox(tag)
+        self.shared.inboxes.inbox(tag)
     }
 
     /// A new queue of events. It starts with an `Up` for each peer that is up, and ends when the

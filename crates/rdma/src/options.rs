@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::sim::is_simulated;
-use rmi_runtime::raw::{Flow, IoKind, Wait, assert_may_park, count_io, deadline_after, spend};
+use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
+use rmi_runtime::raw::simulation::is_simulated;
+use rmi_runtime::raw::waiting::{Wait, assert_may_park, deadline_after, spend};
 
 use crate::engine::{Engine, Target};
 use crate::inbox::Source;
@@ -89,7 +90,7 @@ impl<'a> Options<'a> {
         match Engine::here(&member.node).and_then(|engine| engine.source(member, tag)) {
             Some(source) => source.recv(member, self.deadline),
             None => Source {
-                mailbox: member.node.post_office.mailbox(member.id, tag),
+                mailbox: member.node.inboxes.mailbox(member.id, tag),
                 lost: member.lost(),
             }
             .recv(member, self.deadline),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::{Wait, deadline_after};
+use rmi_runtime::raw::waiting::{Wait, deadline_after};
 
 use crate::control::Member;
 use crate::{Call, Message, Options, RemoteBuf, Result};

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
-use rmi_runtime::raw::may_park;
+use rmi_runtime::raw::waiting::may_park;
 use rmi_runtime::{Builder, Class};
 
 use crate::control::lock;

@@ -1,11 +1,11 @@
 //! Waits that a deadline or a cancellation can end.
 
-use rmi_runtime::raw::{Latched, Monitor, Wait, is_cancelled, wait_any, watched_token};
+use rmi_runtime::raw::waiting::{Latched, Monitor, Wait, is_cancelled, wait_any, watched_token};
 
 use crate::{Error, Result};
 
 /// Fails if the caller should wait no longer.
-pub(crate) fn check_patience(wait: &Wait) -> Result<()> {
+pub(crate) fn check_may_wait(wait: &Wait) -> Result<()> {
     match is_cancelled() {
         true => Err(Error::cancelled()),
         false => check_deadline(wait),
@@ -27,7 +27,7 @@ pub(crate) fn stand_in<T>(
     wait: &Wait,
     should_wait: impl FnOnce(&T) -> bool,
 ) -> Result<()> {
-    check_patience(wait)?;
+    check_may_wait(wait)?;
     let token = watched_token();
     wait_any(2, wait, |enrolment| {
         let mut guard = line.lock();

@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use loom::thread;
 
-use crate::park::{Latch, Lock, Mailbox, Monitor, Owner, Wait, wait_any};
-use crate::pool::permits::Permits;
-use crate::sched::harness::{explore, on_reactor};
-use crate::{clock, task_queue};
+use crate::reactor::Permits;
+use crate::switch::Mailbox;
+use crate::switch::harness::{explore, on_reactor};
+use crate::sys::clock;
+use crate::task::queue;
+use crate::wait::{Latch, Lock, Monitor, Owner, Wait, wait_any};
 
 fn timed() -> Wait {
     Wait::new(&"test").until(clock::deadline_after(Duration::from_secs(3600)))
 }
 
-fn pop_waiting<T>(consumer: &mut task_queue::Consumer<T>) -> T {
+fn pop_waiting<T>(consumer: &mut queue::Consumer<T>) -> T {
     loop {
         match consumer.pop() {
             Some(item) => return item,
@@ -26,7 +28,7 @@ fn pop_waiting<T>(consumer: &mut task_queue::Consumer<T>) -> T {
 #[test]
 fn a_lane_keeps_its_order_into_and_out_of_an_overflow() {
     check(4, || {
-        let (mut consumer, mut producers, _) = task_queue::new(1);
+        let (mut consumer, mut producers, _) = queue::new(1);
         let mut producer = producers.remove(0);
         let pushing = thread::spawn(move || (0..4).for_each(|n| _ = producer.push(Box::new(n))));
         for n in 0..4 {
@@ -40,7 +42,7 @@ fn a_lane_keeps_its_order_into_and_out_of_an_overflow() {
 #[test]
 fn a_lane_and_an_os_thread_share_the_slow_queue_in_order() {
     check(2, || {
-        let (mut consumer, mut producers, remote) = task_queue::new(1);
+        let (mut consumer, mut producers, remote) = queue::new(1);
         let mut producer = producers.remove(0);
         let threads = [
             thread::spawn(move || (0..3).for_each(|n| _ = producer.push((0, n)))),
@@ -58,7 +60,7 @@ fn a_lane_and_an_os_thread_share_the_slow_queue_in_order() {
 fn a_reactor_never_sleeps_through_a_task() {
     check(4, || {
         let mailbox = Arc::new(Mailbox::new().unwrap());
-        let (mut consumer, mut producers, _) = task_queue::new(1);
+        let (mut consumer, mut producers, _) = queue::new(1);
         let (mut producer, door) = (producers.remove(0), Arc::clone(&mailbox));
         let pushing = thread::spawn(move || {
             for n in 0..2 {
@@ -73,7 +75,7 @@ fn a_reactor_never_sleeps_through_a_task() {
             }
             match consumer.pop() {
                 Some(n) => received.push(n),
-                None => mailbox.sleep(|| !consumer.is_empty(), &[], None),
+                None => _ = mailbox.sleep(|| !consumer.is_empty(), &[], None),
             }
         }
         assert_eq!(received, [0, 1]);
@@ -85,7 +87,7 @@ fn a_reactor_never_sleeps_through_a_task() {
 fn a_reactor_that_is_quiet_hears_of_a_task() {
     check(4, || {
         let mailbox = Arc::new(Mailbox::new().unwrap());
-        let (consumer, mut producers, _) = task_queue::new(1);
+        let (consumer, mut producers, _) = queue::new(1);
         let (mut producer, door) = (producers.remove(0), Arc::clone(&mailbox));
         let pushing = thread::spawn(move || {
             producer.push(());

@@ -10,8 +10,8 @@ use rmi_block::block::{
     ZeroOptions,
 };
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::random_below;
-use rmi_runtime::raw::sim::without_preemption;
+use rmi_runtime::raw::simulation::random_below;
+use rmi_runtime::raw::simulation::without_preemption;
 
 const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
 

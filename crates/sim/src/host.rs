@@ -9,7 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
-use rmi_runtime::raw::sim::has_leaked;
+use rmi_runtime::raw::simulation::has_leaked;
 
 type Job = Box<dyn FnOnce() + Send>;
 

@@ -31,7 +31,7 @@ use std::ops::Range;
 
 pub use disk::Disk;
 pub use machine::Machine;
-pub use rmi_runtime::raw::sim::is_simulated;
+pub use rmi_runtime::raw::simulation::is_simulated;
 pub use simulation::{Failure, Simulation};
 
 /// [`Simulation::check`], with the default settings. Blocks the calling OS thread.
@@ -48,7 +48,8 @@ pub fn check(main: impl Fn() + Send + Sync + 'static) {
 pub fn random(range: Range<u64>) -> u64 {
     assert_simulated("sim::random");
     assert!(!range.is_empty(), "the range {range:?} is empty");
-    range.start + rmi_runtime::raw::random_below((range.end - range.start) as usize) as u64
+    range.start
+        + rmi_runtime::raw::simulation::random_below((range.end - range.start) as usize) as u64
 }
 
 #[track_caller]

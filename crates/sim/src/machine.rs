@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rmi_rdma::raw::Network;
-use rmi_runtime::raw::sim;
+use rmi_runtime::raw::simulation;
 use rmi_runtime::{JoinHandle, Runtime, RuntimeBuilder};
 
 use crate::{Disk, assert_simulated};
@@ -49,7 +49,7 @@ impl Default for Main {
 }
 
 fn present_run() -> Option<Arc<Run>> {
-    sim::local::<Arc<Run>>().as_deref().cloned()
+    simulation::local::<Arc<Run>>().as_deref().cloned()
 }
 
 impl Machine {
@@ -70,7 +70,7 @@ impl Machine {
     #[track_caller]
     pub fn main() -> Self {
         assert_simulated("Machine::main");
-        sim::local::<Main>()
+        simulation::local::<Main>()
             .expect("this is a simulation")
             .0
             .clone()
@@ -145,7 +145,7 @@ impl Machine {
         T: Send + 'static,
     {
         self.network().set_down(self.number, false);
-        match sim::start_on(self.number, runtime) {
+        match simulation::start_on(self.number, runtime) {
             Ok(runtime) => runtime.spawn(main),
             Err(error) => panic!("machine `{}` could not start: {error}", self.name),
         }
@@ -161,13 +161,13 @@ impl Machine {
     pub fn crash(&self) {
         let network = self.network();
         assert!(
-            sim::machine() != self.number,
+            simulation::machine() != self.number,
             "machine `{}` cannot crash itself; do that from the main thread",
             self.name
         );
         assert!(self.number != 0, "the main thread's machine cannot crash");
         network.set_down(self.number, true);
-        sim::halt(self.number);
+        simulation::halt(self.number);
         let disks = self.disks().clone();
         for disk in disks {
             disk.cut_power();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use rmi_rdma::raw::Network;
-use rmi_runtime::raw::sim::{Limits, drive};
+use rmi_runtime::raw::simulation::{Limits, drive};
 use rmi_runtime::{Runtime, RuntimeBuilder};
 
 /// The settings of a simulation. No method parks. Those that run it block the calling OS thread.

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rmi_runtime::RuntimeBuilder;
-use rmi_runtime::raw::build_with;
+use rmi_runtime::raw::hosting::build_with;
 use rmi_runtime::scheduler::Scheduler;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use crossbeam_utils::CachePadded;
 use rmi_block::block::{Error, ErrorKind, Result};
-use rmi_runtime::raw::{Wait, assert_may_park, in_scheduler_context};
+use rmi_runtime::raw::waiting::{Wait, assert_may_park, in_scheduler_context};
 
 use crate::dispatch::send;
 use crate::host::here;

@@ -5,15 +5,15 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use rmi_runtime::raw::{LocalEvent, Wait, spend};
+use rmi_runtime::raw::waiting::{Completion, Wait, spend};
 
 use crate::host::IN_FLIGHT;
 use crate::status::Status;
 
-/// The lockless i-structure, on the waiting thread's stack.
-struct Completion {
+/// It is on the waiting thread's stack.
+struct Request {
     status: Cell<Status>,
-    is_over: LocalEvent,
+    completion: Completion,
 }
 
 /// # Safety
@@ -21,9 +21,9 @@ struct Completion {
 #[inline]
 pub(crate) unsafe fn complete(argument: *mut c_void, status: Status) {
     // SAFETY: its thread is parked in `submit`, or is in its pending function.
-    let completion = unsafe { &*argument.cast::<Completion>() };
-    completion.status.set(status);
-    completion.is_over.set();
+    let request = unsafe { &*argument.cast::<Request>() };
+    request.status.set(status);
+    request.completion.complete();
 }
 
 /// Calls `start` in scheduler context with a callback's argument. If that returns 0, parks until
@@ -34,21 +34,21 @@ pub(crate) unsafe fn complete(argument: *mut c_void, status: Status) {
 pub(crate) fn submit(wait: &Wait, mut start: impl FnMut(*mut c_void) -> c_int) -> Status {
     spend(1);
     loop {
-        let completion = Completion {
+        let request = Request {
             status: Cell::new(Status::OK),
-            is_over: LocalEvent::default(),
+            completion: Completion::default(),
         };
         let mut refusal = 0;
         IN_FLIGHT.set(IN_FLIGHT.get() + 1);
-        completion.is_over.wait_after(wait, || {
-            refusal = start(ptr::from_ref(&completion).cast_mut().cast());
+        request.completion.start_and_wait(wait, || {
+            refusal = start(ptr::from_ref(&request).cast_mut().cast());
             if refusal != 0 {
-                completion.is_over.set();
+                request.completion.complete();
             }
         });
         IN_FLIGHT.set(IN_FLIGHT.get() - 1);
         match -refusal.abs() {
-            0 => return completion.status.get(),
+            0 => return request.status.get(),
             refusal if refusal == -libc::ENOMEM => rmi_runtime::yield_now(),
             refusal => return Status(refusal),
         }

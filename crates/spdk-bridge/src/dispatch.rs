@@ -7,7 +7,7 @@ use std::sync::{PoisonError, RwLock};
 use std::{fmt, mem};
 
 use rmi_block::block;
-use rmi_runtime::raw::{Wait, abort_on_unwind, assert_may_park, in_scheduler_context};
+use rmi_runtime::raw::waiting::{Wait, abort_on_unwind, assert_may_park, in_scheduler_context};
 use rmi_sync::oneshot::{Writer, oneshot};
 
 use crate::host::{IN_FLIGHT, here, host};
@@ -31,7 +31,7 @@ unsafe extern "C" fn deliver(message: *mut c_void) {
 /// Runs `f` later on a reactor's own SPDK thread, in scheduler context. It must not panic. Never
 /// parks.
 pub(crate) fn send(reactor: usize, f: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-    let own = host()?.seats[reactor].own.get().ok_or(Error::NotRunning)?;
+    let own = host()?.lcores[reactor].own.get().ok_or(Error::NotRunning)?;
     let is_open = IS_OPEN.read().unwrap_or_else(PoisonError::into_inner);
     if *is_open {
         let message: Box<Message<'static>> = Box::new(Box::new(f));
@@ -51,7 +51,7 @@ pub(crate) fn send(reactor: usize, f: impl FnOnce() + Send + 'static) -> Result<
 /// Runs `f` on SPDK's app thread, in scheduler context, and parks until it has returned.
 #[track_caller]
 pub(crate) fn on_app_thread<R: Send>(f: impl FnOnce() -> R + Send) -> Result<R, Error> {
-    if here() == Some(0) && rmi_runtime::raw::may_park() {
+    if here() == Some(0) && rmi_runtime::raw::waiting::may_park() {
         return Ok(in_scheduler_context(f));
     }
     assert_may_park(&Wait::new(&"SPDK's app thread"));

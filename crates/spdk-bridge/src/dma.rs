@@ -8,9 +8,9 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 use std::{io, slice};
 
 use libc::iovec;
@@ -74,25 +74,34 @@ extern "C" fn are_alike(one: u64, other: u64) -> c_int {
     (one == other).into()
 }
 
-struct WithSpdk;
+struct WithSpdk {
+    /// With huge pages only SPDK's own heap is fit, since other memory's physical addresses may change.
+    takes_any_memory: bool,
+}
 
-/// The key of memory that SPDK had already.
-const SPDKS_OWN: u64 = 1;
+/// The keys of memory that SPDK had already, that has been registered here, and that it does not have.
+const SPDKS_OWN: u64 = 0;
+const ADDED: u64 = 1;
+const UNFIT: u64 = 2;
+
+static DOMAIN: OnceLock<Domain> = OnceLock::new();
 
 impl Registrar for WithSpdk {
     fn register(&mut self, start: NonNull<u8>, len: usize) -> io::Result<u64> {
         if is_registered(NonNull::slice_from_raw_parts(start, len).as_ptr()) {
             return Ok(SPDKS_OWN);
+        } else if !self.takes_any_memory {
+            return Ok(UNFIT);
         }
         // SAFETY: the memory stays mapped until `unregister`.
         match unsafe { sys::spdk_mem_register(start.as_ptr().cast(), len) } {
-            0 => Ok(0),
+            0 => Ok(ADDED),
             status => Err(io::Error::from_raw_os_error(-status)),
         }
     }
 
     fn unregister(&mut self, start: NonNull<u8>, len: usize, key: u64) {
-        if key != SPDKS_OWN {
+        if key == ADDED {
             // SAFETY: it was registered, and no buffer is left in it.
             unsafe { sys::spdk_mem_unregister(start.as_ptr().cast(), len) };
         }
@@ -130,8 +139,11 @@ pub(crate) fn install(has_huge_pages: bool) -> Result<(), Error> {
         unsafe { Source { allocate, free }.install() };
     } else {
         FOLLOWS_HEAP.store(false, Relaxed);
-        std::mem::forget(Domain::attach(WithSpdk).map_err(|error| Error::start(action, error))?);
     }
+    let domain = Domain::attach(WithSpdk {
+        takes_any_memory: !has_huge_pages,
+    });
+    drop(DOMAIN.set(domain.map_err(|error| Error::start(action, error))?));
     Ok(())
 }
 
@@ -199,8 +211,18 @@ impl Needs {
     }
 
     #[inline]
-    pub(crate) fn is_met_by(&self, bytes: &[u8]) -> bool {
-        bytes.as_ptr().addr() & (self.alignment - 1) == 0 && is_registered(bytes)
+    fn is_met_by(&self, bytes: &[u8]) -> bool {
+        self.is_met_within(None, bytes)
+    }
+
+    /// Like [`is_met_by`](Self::is_met_by), and quicker for bytes whose `origin` is known.
+    #[inline(always)]
+    pub(crate) fn is_met_within(&self, origin: Option<&Region>, bytes: &[u8]) -> bool {
+        let key = origin
+            .zip(DOMAIN.get())
+            .and_then(|(region, domain)| region.key(domain));
+        bytes.as_ptr().addr() & (self.alignment - 1) == 0
+            && (matches!(key, Some(SPDKS_OWN | ADDED)) || is_registered(bytes))
     }
 
     /// The length of `bufs` is a multiple of `unit`, and each segment's must be too.

@@ -8,7 +8,8 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::{io, mem, ptr};
 
-use rmi_runtime::raw::ReactorBody;
+use rmi_runtime::raw::hosting::ReactorBody;
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::log::{self, Mark};
 use crate::{Error, dma, layout, sys};
@@ -34,9 +35,13 @@ pub(crate) static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 /// `IoBuf`s then come from DPDK's memory, and any OS thread may hold one to the end.
 static HAS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
-/// SPDK's destructor unmaps DPDK's memory, so it is skipped while that is in use (invariant 5).
+/// SPDK's destructor unmaps DPDK's memory, so it is skipped while that is in use (invariant 5). DPDK's
+/// thread for vhost sockets uses it to the end.
 extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-    if IS_IN_USE.load(SeqCst) || HAS_HUGE_PAGES.load(SeqCst) {
+    if IS_IN_USE.load(SeqCst)
+        || HAS_HUGE_PAGES.load(SeqCst)
+        || crate::export::guests::may_have_guests()
+    {
         // SAFETY: null flushes every stream.
         unsafe {
             libc::fflush(ptr::null_mut());
@@ -46,8 +51,7 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
 }
 
 pub(crate) fn is_root() -> bool {
-    // SAFETY: the call takes nothing.
-    unsafe { libc::geteuid() == 0 }
+    rustix::process::geteuid().is_root()
 }
 
 pub(crate) fn numa_node_of(lcore: u32) -> i32 {
@@ -58,17 +62,10 @@ pub(crate) fn numa_node_of(lcore: u32) -> i32 {
 /// Each reactor and SPDK thread has descriptors, and each host may connect once for each of its
 /// cores. The usual soft limit of 1,024 is too few for that.
 pub(crate) fn allow_more_descriptors() {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: both calls use only the struct.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 20));
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
-    }
+    let mut limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(1 << 20);
+    limit.current = limit.current.map(|current| current.max(wanted));
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// Loads the modules of a shared SPDK. They bring SPDK's own reactors, whose RPC methods must find
@@ -111,7 +108,7 @@ pub(crate) fn launch(
     let (report, outcome) = mpsc::channel();
     let main = move || {
         // DPDK gives its control threads whatever of this the lcores leave.
-        drop(rmi_runtime::raw::pin_to(&allowed));
+        drop(rmi_runtime::raw::hosting::pin_to(&allowed));
         if let Err(error) = set_up(&settings, &lcores, &cpus) {
             return drop(report.send(Err(error)));
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rmi_runtime::raw::excuse_stalls;
+use rmi_runtime::raw::hosting::excuse_stalls;
 use rmi_sync::IVar;
 use serde_json::Value;
 
@@ -18,13 +18,7 @@ use crate::log::Mark;
 use crate::{Error, export, keys, pools, rpc, sys};
 
 /// `spdk_tgt` has these, and so the files that it saves do. They cannot be hosted.
-const LEFT_OUT: &[&str] = &[
-    "vhost_blk",
-    "vhost_scsi",
-    "ublk",
-    "fsdev",
-    "vfio_user_target",
-];
+const LEFT_OUT: &[&str] = &["ublk", "fsdev", "vfio_user_target"];
 
 /// Only the app thread changes these.
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);

@@ -13,13 +13,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use rmi_runtime::Handle;
 
-use crate::guest::{Note, Thread};
 use crate::lock::Locked;
 use crate::log::Mark;
+use crate::spdk_thread::{Note, Thread};
 use crate::{Error, pools, sys};
 
-pub(crate) struct Seat {
-    pub(crate) lcore: u32,
+pub(crate) struct Lcore {
+    pub(crate) id: u32,
     pub(crate) own: OnceLock<Own>,
 }
 
@@ -32,11 +32,11 @@ pub(crate) struct Own {
 
 pub(crate) struct Host {
     pub(crate) runtime: Handle,
-    pub(crate) seats: Box<[Seat]>,
+    pub(crate) lcores: Box<[Lcore]>,
     pub(crate) allowed_cpus: Vec<usize>,
     pub(crate) has_interrupts: bool,
     /// By SPDK's id.
-    guests: Mutex<BTreeMap<u64, Arc<Note>>>,
+    threads: Mutex<BTreeMap<u64, Arc<Note>>>,
 }
 
 static HOST: OnceLock<Host> = OnceLock::new();
@@ -69,16 +69,16 @@ pub(crate) fn start(
     allowed_cpus: Vec<usize>,
     has_interrupts: bool,
 ) -> Result<(), Error> {
-    let seat = |&lcore| Seat {
-        lcore,
+    let lcore = |&id| Lcore {
+        id,
         own: OnceLock::new(),
     };
     let host = HOST.get_or_init(|| Host {
         runtime: runtime.clone(),
-        seats: lcores.iter().map(seat).collect(),
+        lcores: lcores.iter().map(lcore).collect(),
         allowed_cpus,
         has_interrupts,
-        guests: Mutex::default(),
+        threads: Mutex::default(),
     });
     let (mark, messages) = (Mark::now(), pools::messages(lcores.len()));
     let failed = || Error::start("start SPDK's threads", mark.explain(pools::memory_advice()));
@@ -132,21 +132,22 @@ impl Host {
         } else {
             format!("rmi_{reactor}")
         };
-        let (name, seat) = (CString::new(name).ok()?, &self.seats[reactor]);
+        let (name, lcore) = (CString::new(name).ok()?, &self.lcores[reactor]);
         let mut mask = sys::spdk_cpuset::default();
         // SAFETY: SPDK copies the name and the mask. The thread is placed here, and nothing polls it
         // before this returns.
         let own = unsafe {
-            sys::spdk_cpuset_set_cpu(&mut mask, seat.lcore, true);
+            sys::spdk_cpuset_set_cpu(&mut mask, lcore.id, true);
             let own = Thread(NonNull::new(sys::spdk_thread_create(name.as_ptr(), &mask))?);
             sys::spdk_thread_bind(own.as_ptr(), true);
             sys::spdk_set_thread(own.as_ptr());
             own
         };
-        // SAFETY: the thread is alive, and the other call takes nothing.
-        let (id, tid) = unsafe { (sys::spdk_thread_get_id(own.as_ptr()), libc::gettid()) };
-        let note = self.guests().get(&id)?.clone();
-        seat.own.get_or_init(|| Own {
+        // SAFETY: the thread is alive.
+        let id = unsafe { sys::spdk_thread_get_id(own.as_ptr()) };
+        let tid = rustix::thread::gettid().as_raw_pid();
+        let note = self.threads().get(&id)?.clone();
+        lcore.own.get_or_init(|| Own {
             thread: own,
             note,
             tid,
@@ -155,16 +156,16 @@ impl Host {
         Some(())
     }
 
-    pub(crate) fn guests(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Note>>> {
-        self.guests.locked()
+    pub(crate) fn threads(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<Note>>> {
+        self.threads.locked()
     }
 
     /// Parks until every thread has exited. The reactors' own ones follow the others, and the app
     /// thread is last, since the others may send it messages.
-    pub(crate) fn evict_guests(&self) {
+    pub(crate) fn end_threads(&self) {
         let turn_of = |note: &Note| note.owner.map_or(0, |reactor| 1 + u8::from(reactor == 0));
         loop {
-            let mut leaving = Vec::from_iter(self.guests().values().cloned());
+            let mut leaving = Vec::from_iter(self.threads().values().cloned());
             let Some(turn) = leaving.iter().map(|note| turn_of(note)).min() else {
                 return;
             };

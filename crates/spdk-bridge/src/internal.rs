@@ -9,7 +9,7 @@ use std::iter;
 
 use serde::Serialize;
 
-use crate::guest::Thread;
+use crate::spdk_thread::Thread;
 use crate::sys;
 
 pub(crate) const IS_26_05_OR_LATER: bool =

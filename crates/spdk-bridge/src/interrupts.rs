@@ -8,7 +8,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use crate::guest::Thread;
+use crate::spdk_thread::Thread;
 use crate::{log, sys};
 
 const MOST_EVENTS_IN_A_ROW: u32 = 200;

@@ -64,6 +64,12 @@ const LENIENT: &[Lenient] = &[
         transport_keys: "",
         transport_tables: Some("_ns_opts_"),
     },
+    Lenient {
+        method: "vhost_create_blk_controller",
+        own_keys: "cpumask ctrlr dev_name transport",
+        transport_keys: "packed_ring readonly",
+        transport_tables: None,
+    },
 ];
 
 /// In order. Empty if they are not known.

@@ -52,8 +52,6 @@ mod export;
 #[cfg(feature = "spdk")]
 mod framework;
 #[cfg(feature = "spdk")]
-mod guest;
-#[cfg(feature = "spdk")]
 mod handles;
 #[cfg(feature = "spdk")]
 mod host;
@@ -75,6 +73,8 @@ mod pools;
 pub mod rpc;
 #[cfg(feature = "spdk")]
 mod spdk;
+#[cfg(feature = "spdk")]
+mod spdk_thread;
 #[cfg(feature = "spdk")]
 pub mod target;
 #[cfg(feature = "spdk")]

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use rmi_runtime::raw::{may_park, now};
+use rmi_runtime::raw::waiting::{may_park, now};
 use rmi_runtime::{Builder, CancelToken, Handle, Runtime};
 use rmi_sync::queue;
 
@@ -135,7 +135,7 @@ fn stop_spdk(waits_for: impl Fn(&'static str)) -> Result<(), Error> {
     framework::stop()?;
     waits_for("SPDK's threads to exit");
     dispatch::refuse_messages();
-    host()?.evict_guests();
+    host()?.end_threads();
     Ok(())
 }
 

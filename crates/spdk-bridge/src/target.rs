@@ -18,6 +18,7 @@ use rmi_io::signal::{Signal, Signals};
 use rmi_values::Cores;
 use serde_json::json;
 
+use crate::export::guests;
 use crate::{Error, Spdk, SpdkBuilder, rpc};
 
 /// Run SPDK's targets and bdevs on rmi's reactors, as spdk_tgt does
@@ -37,6 +38,9 @@ struct Options {
     /// Answer JSON-RPC on this socket, which only this user and root can use [default: /var/tmp/spdk.sock]
     #[arg(short, long, value_name = "PATH")]
     rpc_socket: Option<PathBuf>,
+    /// Make vhost's sockets in this folder [default: the current one]
+    #[arg(short = 'S', long, value_name = "FOLDER")]
+    vhost_sockets: Option<PathBuf>,
     /// CPUs to run on, such as 0x3, 0-1 or [0,1] [default: all allowed, up to 128]
     #[arg(long, value_name = "LIST", value_parser = rmi_values::cores)]
     cores: Option<Cores>,
@@ -162,6 +166,9 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     builder.env.memory = options.mem_size.or(builder.env.memory);
     builder.env.huge_pages = options.no_huge.then_some(false).or(builder.env.huge_pages);
     builder.env.no_pci |= options.no_pci;
+    if let Some(folder) = &options.vhost_sockets {
+        guests::keep_sockets_in(folder)?;
+    }
     let spdk = builder.rpc_socket(&socket).start()?;
     let _control = rmi_io::raw::open_diagnostics(spdk.handle());
     choose_scheduler(&spdk, options.scheduler, options.wake_latency)?;

@@ -28,6 +28,7 @@ const HEADERS: &[&str] = &[
     "thread",
     "uuid",
     "version",
+    "vhost",
 ];
 
 /// `spdk/scsi.h` includes a header that SPDK does not install, and uses nothing of it. Returns a

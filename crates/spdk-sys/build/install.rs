@@ -22,7 +22,13 @@ const NEEDED: &[&str] = &[
     "spdk_syslibs",
 ];
 
-const OPTIONAL: &[&str] = &["spdk_event_iscsi", "spdk_event_nbd", "spdk_env_dpdk_rpc"];
+const OPTIONAL: &[&str] = &[
+    "spdk_event_iscsi",
+    "spdk_event_nbd",
+    "spdk_event_vhost_blk",
+    "spdk_event_vhost_scsi",
+    "spdk_env_dpdk_rpc",
+];
 
 pub struct Install {
     pub include_folders: Vec<PathBuf>,

@@ -50,6 +50,10 @@ pub static DECODERS: &[(&str, &[&str])] = include!(concat!(env!("OUT_DIR"), "/de
 #[doc(hidden)]
 pub const THREAD_FUNCTIONS: &[&str] = include!(concat!(env!("OUT_DIR"), "/thread_functions.rs"));
 
+/// Whether the install was built with its vhost target.
+#[doc(hidden)]
+pub const HAS_VHOST: bool = cfg!(has_vhost);
+
 /// The shared libraries to load before SPDK starts, with `:` between. Empty in a static build.
 #[doc(hidden)]
 pub const SHARED_MODULES: &str = env!("SHARED_MODULES");

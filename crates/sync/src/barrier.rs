@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::{Monitor, Wait, assert_may_park, deadline_after, now, spend};
+use rmi_runtime::raw::waiting::{Monitor, Wait, assert_may_park, deadline_after, now, spend};
 
 /// Lets a fixed number of threads wait for each other, round after round, as `std::sync::Barrier`.
 ///

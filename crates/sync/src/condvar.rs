@@ -1,10 +1,10 @@
 //! The condition variable.
 #![cfg(not(loom))]
 
-use std::fmt;
 use std::time::{Duration, Instant};
+use std::{fmt, ptr};
 
-use rmi_runtime::raw::{Monitor, Wait, assert_may_park, deadline_after};
+use rmi_runtime::raw::waiting::{Monitor, Wait, assert_may_park, deadline_after};
 
 use crate::MutexGuard;
 
@@ -33,12 +33,15 @@ impl WaitTimeoutResult {
 ///     changed.wait_while(&mut is_ready.lock(), |is_ready| !*is_ready);
 /// });
 /// ```
-pub struct Condvar(Monitor<()>);
+pub struct Condvar(
+    /// With the address of the waiters' mutex.
+    Monitor<usize>,
+);
 
 impl Condvar {
     /// A condition variable with no waiters.
     pub const fn new() -> Self {
-        Self(Monitor::new(()))
+        Self(Monitor::new(0))
     }
 
     /// Wakes the longest waiter, and says whether there was one. Never parks.
@@ -52,6 +55,9 @@ impl Condvar {
     }
 
     /// Unlocks the mutex, parks until notified, and locks it again.
+    ///
+    /// # Panics
+    /// If another thread is waiting here with a different mutex.
     #[track_caller]
     pub fn wait<T: ?Sized>(&self, guard: &mut MutexGuard<'_, T>) {
         self.park(guard, None);
@@ -117,13 +123,10 @@ impl Condvar {
         deadline: Option<Instant>,
     ) -> WaitTimeoutResult {
         let mut result = WaitTimeoutResult(false);
-        while condition(guard) {
-            if result.timed_out() {
-                return result;
-            }
+        while !result.timed_out() && condition(guard) {
             result = self.park(guard, deadline);
         }
-        WaitTimeoutResult(false)
+        result
     }
 
     #[track_caller]
@@ -135,7 +138,13 @@ impl Condvar {
         let wait = Wait::new(&"Condvar::wait").until(deadline);
         assert_may_park(&wait);
         // The line is locked before the mutex is released, so no notification falls in between.
-        let line = self.0.lock();
+        let mut line = self.0.lock();
+        let mutex = ptr::from_ref(MutexGuard::mutex(guard)).addr();
+        if *line != mutex && line.has_waiter(0) {
+            drop(line);
+            panic!("a Condvar was used with two mutexes at once");
+        }
+        *line = mutex;
         WaitTimeoutResult(MutexGuard::unlocked(guard, || line.wait(0, 0, &wait)).is_none())
     }
 }

@@ -8,8 +8,8 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::model::AtomicUsize;
-use rmi_runtime::raw::{Guard, Monitor, Wait, assert_may_park, spend};
+use rmi_runtime::raw::waiting::model::AtomicUsize;
+use rmi_runtime::raw::waiting::{Guard, Monitor, Wait, assert_may_park, spend};
 
 /// The lowest bit of the state. Counts and their changes are even.
 const QUEUED: usize = 1;

@@ -6,8 +6,8 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::model::UnsafeCell;
-use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, note_failed_try, spend};
+use rmi_runtime::raw::waiting::model::UnsafeCell;
+use rmi_runtime::raw::waiting::{Enrolment, Latch, Wait, deadline_after, note_failed_try, spend};
 
 use crate::queue::operation::{Operation, Selectable, Ticket};
 

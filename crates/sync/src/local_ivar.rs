@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::fmt;
 
-use rmi_runtime::raw::{LocalEvent, Wait, note_failed_try, spend};
+use rmi_runtime::raw::waiting::{LocalEvent, Wait, note_failed_try, spend};
 
 /// An [`IVar`](crate::IVar) for one reactor, which needs no lock and no atomic instruction.
 ///

@@ -7,8 +7,8 @@ use std::time::Duration;
 use loom::sync::atomic::AtomicUsize;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
-use rmi_runtime::raw::deadline_after;
-use rmi_runtime::raw::model::{explore, on_reactor};
+use rmi_runtime::raw::waiting::deadline_after;
+use rmi_runtime::raw::waiting::model::{explore, on_reactor};
 
 use crate::queue::{self, select};
 use crate::rwlock::{READ, UPGRADABLE, WRITE};
@@ -265,6 +265,27 @@ fn a_mutex_is_handed_to_a_waiter_that_has_lost() {
         add(3)();
         waiter.join().unwrap();
         assert_eq!(lock.1.load(Relaxed), 4);
+    });
+}
+
+/// The first unlock earns the bias, and the later ones have no fence.
+#[test]
+fn a_biased_unlock_wakes_a_waiter_that_joins_meanwhile() {
+    check(4, || {
+        let lock = Arc::new((RawMutex::new(), AtomicUsize::new(0)));
+        let add = move || {
+            assert!(lock.0.acquire(None));
+            let count = lock.1.load(Relaxed) + 1;
+            lock.1.store(count, Relaxed);
+            lock.0.release(false);
+            count
+        };
+        let most = on_reactor(move || {
+            add();
+            let waiter = thread::spawn(add.clone());
+            (add(), waiter)
+        });
+        assert_eq!(most.0.max(most.1.join().unwrap()), 3);
     });
 }
 

@@ -1,31 +1,33 @@
 //! The mutex.
 //!
 //! An unlock wakes one waiter, which competes with newcomers: the lock is not left idle while that
-//! waiter's reactor gets round to it. A waiter that has been losing for `PATIENCE` is handed the
+//! waiter's reactor gets round to it. A waiter that has been losing for `STARVING_AFTER` is handed the
 //! lock instead, so none starves.
+//!
+//! An unlock is a plain store while one reactor uses the mutex. The waiter pays for the order:
+//!
+//! ```text
+//! waiter, holding the line's lock    unlocker
+//! is_queued = true                   is_locked = false
+//! fence                              fence, unless the line's lock is biased to it
+//! if is_locked: park                 if is_queued: wake a waiter
+//! ```
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::model::AtomicU8;
-use rmi_runtime::raw::{Awaiting, Mode, Monitor, Wait, note_locked, note_unlocking, now, spend};
-
-// | `state` | Meaning |
-// | --- | --- |
-// | 0 | free |
-// | `LOCKED` | held, and nobody is in line |
-// | `QUEUED` | free, with a woken waiter on its way and others in line |
-// | `LOCKED \| QUEUED` | held, so the unlock must look at the line; changes only under its lock |
-const LOCKED: u8 = 1;
-const QUEUED: u8 = 2;
+use rmi_runtime::raw::waiting::model::{AtomicBool, fence};
+use rmi_runtime::raw::waiting::{
+    Awaiting, Guard, Mode, Monitor, Wait, note_locked, note_unlocking, now, spend,
+};
 
 /// As a waiter's note: hand it the lock. As a reply: the lock has been handed over.
 const HAND_OVER: usize = 1;
 
-const PATIENCE: Duration = Duration::from_micros(500);
+const STARVING_AFTER: Duration = Duration::from_micros(500);
 const SPINS: u32 = if cfg!(loom) { 0 } else { 4 };
 
 /// A mutual-exclusion lock with `parking_lot`'s API. It has no poisoning.
@@ -58,14 +60,20 @@ pub type MappedMutexGuard<'a, T> = lock_api::MappedMutexGuard<'a, RawMutex, T>;
 
 /// The lock behind [`Mutex`], for use with `lock_api`.
 pub struct RawMutex {
-    state: AtomicU8,
+    is_locked: AtomicBool,
+    /// Somebody may be in line. It changes only under the line's lock.
+    is_queued: AtomicBool,
     line: Monitor<()>,
 }
 
 impl RawMutex {
     const_fn! {
         pub(crate) fn new() -> Self {
-            Self { state: AtomicU8::new(0), line: Monitor::new(()) }
+            Self {
+                is_locked: AtomicBool::new(false),
+                is_queued: AtomicBool::new(false),
+                line: Monitor::new(()),
+            }
         }
     }
 
@@ -85,16 +93,22 @@ impl RawMutex {
 
     #[inline]
     pub(crate) fn try_acquire(&self) -> bool {
-        let take = |state| (state & LOCKED == 0).then_some(state | LOCKED);
-        self.state.fetch_update(Acquire, Relaxed, take).is_ok()
+        !self.is_locked.load(Relaxed) && self.take()
+    }
+
+    #[inline(always)]
+    fn take(&self) -> bool {
+        let taken = self
+            .is_locked
+            .compare_exchange(false, true, Acquire, Relaxed);
+        taken.is_ok()
     }
 
     #[inline]
     #[track_caller]
     pub(crate) fn acquire(&self, deadline: Option<Instant>) -> bool {
         spend(1);
-        let taken = self.state.compare_exchange(0, LOCKED, Acquire, Relaxed);
-        self.noted(taken.is_ok() || self.acquire_slow(deadline))
+        self.noted(self.take() || self.acquire_slow(deadline))
     }
 
     #[cold]
@@ -104,7 +118,8 @@ impl RawMutex {
         let mut first_parked: Option<Instant> = None;
         loop {
             // Briefly, since a holder on this reactor cannot run meanwhile.
-            for round in (0..SPINS).take_while(|_| self.state.load(Relaxed) == LOCKED) {
+            let is_first_in_line = || self.is_locked.load(Relaxed) && !self.is_queued.load(Relaxed);
+            for round in (0..SPINS).take_while(|_| is_first_in_line()) {
                 (0..1 << round).for_each(|_| std::hint::spin_loop());
             }
             if self.try_acquire() {
@@ -113,11 +128,14 @@ impl RawMutex {
             let now = now();
             let _awaiting = Awaiting::new(self.address(), Mode::Exclusive, wait);
             let line = self.line.lock();
-            let queue = |state| (state & LOCKED != 0).then_some(state | QUEUED);
-            if self.state.fetch_update(Relaxed, Relaxed, queue).is_err() {
+            self.is_queued.store(true, Relaxed);
+            fence(SeqCst);
+            if !self.is_locked.load(Relaxed) {
+                self.is_queued.store(!line.is_empty(0), Relaxed);
                 continue;
             }
-            let is_starving = first_parked.is_some_and(|at| cfg!(loom) || now - at > PATIENCE);
+            let is_starving =
+                first_parked.is_some_and(|at| cfg!(loom) || now - at > STARVING_AFTER);
             let note = usize::from(is_starving) * HAND_OVER;
             let reply = match first_parked {
                 Some(_) => line.wait_at_front(0, note, wait),
@@ -135,19 +153,38 @@ impl RawMutex {
     #[inline]
     pub(crate) fn release(&self, is_fair: bool) {
         note_unlocking(self.address());
-        let released = self.state.compare_exchange(LOCKED, 0, Release, Relaxed);
-        if released.is_err() {
-            self.release_slow(is_fair);
+        if self.is_queued.load(Relaxed) {
+            return self.release_slow(is_fair);
+        }
+        self.is_locked.store(false, Release);
+        self.line.order_toward_holders();
+        if self.is_queued.load(Relaxed) {
+            self.wake_latecomer();
+        }
+    }
+
+    /// For a waiter that has joined the line during an unlock. If another thread has the mutex by now,
+    /// its unlock finds that waiter.
+    #[cold]
+    fn wake_latecomer(&self) {
+        let line = self.line.lock();
+        if !line.is_empty(0) && self.try_acquire() {
+            self.pass_on(line, false);
         }
     }
 
     #[cold]
     fn release_slow(&self, is_fair: bool) {
-        let mut line = self.line.lock();
+        self.pass_on(self.line.lock(), is_fair);
+    }
+
+    fn pass_on(&self, mut line: Guard<'_, ()>, is_fair: bool) {
         let woken = line.wake_one(0, usize::from(is_fair) * HAND_OVER);
         let is_handed_over = woken.is_some_and(|note| is_fair || note == HAND_OVER);
-        let state = (u8::from(is_handed_over) * LOCKED) | (u8::from(!line.is_empty(0)) * QUEUED);
-        self.state.store(state, Release);
+        self.is_queued.store(!line.is_empty(0), Relaxed);
+        if !is_handed_over {
+            self.is_locked.store(false, Release);
+        }
     }
 }
 
@@ -160,11 +197,11 @@ impl fmt::Debug for RawMutex {
 #[cfg(not(loom))]
 mod traits {
     use lock_api::GuardNoSend;
-    use rmi_runtime::raw::{deadline_after, note_failed_try};
+    use rmi_runtime::raw::waiting::{deadline_after, note_failed_try};
 
-    use super::{Duration, Instant, LOCKED, RawMutex, Relaxed};
+    use super::{Duration, Instant, RawMutex, Relaxed};
 
-    // SAFETY: `LOCKED` is set by one acquirer at a time, and only its holder clears or passes it.
+    // SAFETY: `is_locked` is set by one acquirer at a time, and only its holder clears or passes it.
     unsafe impl lock_api::RawMutex for RawMutex {
         const INIT: Self = Self::new();
 
@@ -193,18 +230,18 @@ mod traits {
         }
 
         fn is_locked(&self) -> bool {
-            self.state.load(Relaxed) & LOCKED != 0
+            self.is_locked.load(Relaxed)
         }
     }
 
-    // SAFETY: as above.
+    // SAFETY: a fair unlock passes `is_locked` to exactly one waiter, or clears it.
     unsafe impl lock_api::RawMutexFair for RawMutex {
         unsafe fn unlock_fair(&self, _: GuardNoSend) {
             self.release(true);
         }
     }
 
-    // SAFETY: as above.
+    // SAFETY: a timed call sets `is_locked` by the steps of the plain one, or takes nothing.
     unsafe impl lock_api::RawMutexTimed for RawMutex {
         type Duration = Duration;
         type Instant = Instant;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Enrolment, Latch, Wait, deadline_after, note_failed_try, spend};
+use rmi_runtime::raw::waiting::{Enrolment, Latch, Wait, deadline_after, note_failed_try, spend};
 
 use crate::queue::operation::{Operation, Selectable, Ticket};
 pub use crate::queue::{RecvError, RecvTimeoutError, TryRecvError};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::time::Instant;
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::{Awaiting, Mode, Wait, note_locked, note_unlocking, spend};
+use rmi_runtime::raw::waiting::{Awaiting, Mode, Wait, note_locked, note_unlocking, spend};
 
 use crate::gate::{At, Gate, Rules};
 
@@ -185,7 +185,7 @@ mod traits {
     use std::time::{Duration, Instant};
 
     use lock_api::GuardNoSend as Guard;
-    use rmi_runtime::raw::{deadline_after, note_failed_try};
+    use rmi_runtime::raw::waiting::{deadline_after, note_failed_try};
 
     use super::{At, READ, RawRwLock, ReadRecursive, RwLock, RwLockReadGuard};
     use super::{UPGRADABLE, UPGRADE, WRITE, place_of};
@@ -304,7 +304,7 @@ mod traits {
         }
     }
 
-    // SAFETY: as above. Every unlock is fair.
+    // SAFETY: these release just what the plain unlocks do, since every unlock is fair.
     unsafe impl lock_api::RawRwLockFair for RawRwLock {
         unsafe fn unlock_shared_fair(&self, _: Guard) {
             self.release(READ, 0);
@@ -315,6 +315,13 @@ mod traits {
         }
     }
 
+    // SAFETY: a fair unlock gives up exactly what the plain one does.
+    unsafe impl lock_api::RawRwLockUpgradeFair for RawRwLock {
+        unsafe fn unlock_upgradable_fair(&self, _: Guard) {
+            self.release(UPGRADABLE, 0);
+        }
+    }
+
     // SAFETY: the count changes in one step, so no writer gets in between.
     unsafe impl lock_api::RawRwLockDowngrade for RawRwLock {
         unsafe fn downgrade(&self, _: Guard) -> Guard {
@@ -322,7 +329,7 @@ mod traits {
         }
     }
 
-    // SAFETY: as for `RawRwLock`.
+    // SAFETY: a timed call takes the lock by the steps of the plain one, or takes nothing.
     unsafe impl lock_api::RawRwLockTimed for RawRwLock {
         type Duration = Duration;
         type Instant = Instant;
@@ -375,7 +382,7 @@ mod traits {
         }
     }
 
-    // SAFETY: as for `RawRwLockDowngrade`.
+    // SAFETY: each of these weakens the hold in one step, so no writer gets in between.
     unsafe impl lock_api::RawRwLockUpgradeDowngrade for RawRwLock {
         unsafe fn downgrade_upgradable(&self, _: Guard) -> Guard {
             self.weaken(UPGRADABLE, READ)
@@ -386,7 +393,7 @@ mod traits {
         }
     }
 
-    // SAFETY: as for `RawRwLockUpgrade`.
+    // SAFETY: a timed call takes the lock by the steps of the plain one, or keeps what it had.
     unsafe impl lock_api::RawRwLockUpgradeTimed for RawRwLock {
         #[track_caller]
         fn try_lock_upgradable_for(&self, timeout: Duration) -> Option<Guard> {

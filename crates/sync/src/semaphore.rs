@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rmi_runtime::const_fn;
-use rmi_runtime::raw::{Wait, deadline_after, note_failed_try};
+use rmi_runtime::raw::waiting::{Wait, deadline_after, note_failed_try};
 
 use crate::gate::{At, Gate, Rules};
 

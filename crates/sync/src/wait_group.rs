@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Latch, Wait, deadline_after, note_failed_try, spend};
+use rmi_runtime::raw::waiting::{Latch, Wait, deadline_after, note_failed_try, spend};
 
 /// Waits until all of its clones have been dropped, as `crossbeam_utils::sync::WaitGroup`.
 ///

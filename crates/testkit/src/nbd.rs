@@ -11,14 +11,20 @@ use std::time::Duration;
 pub const OPT_EXPORT_NAME: u32 = 1;
 pub const OPT_ABORT: u32 = 2;
 pub const OPT_LIST: u32 = 3;
+pub const OPT_STARTTLS: u32 = 5;
 pub const OPT_INFO: u32 = 6;
 pub const OPT_GO: u32 = 7;
+pub const OPT_STRUCTURED_REPLY: u32 = 8;
+pub const OPT_LIST_META_CONTEXT: u32 = 9;
+pub const OPT_SET_META_CONTEXT: u32 = 10;
 
 pub const REP_ACK: u32 = 1;
 pub const REP_SERVER: u32 = 2;
 pub const REP_INFO: u32 = 3;
+pub const REP_META_CONTEXT: u32 = 4;
 pub const REP_ERR_UNSUP: u32 = 0x8000_0001;
 pub const REP_ERR_INVALID: u32 = 0x8000_0003;
+pub const REP_ERR_TLS_REQD: u32 = 0x8000_0005;
 pub const REP_ERR_UNKNOWN: u32 = 0x8000_0006;
 pub const REP_ERR_TOO_BIG: u32 = 0x8000_0009;
 
@@ -28,14 +34,25 @@ pub const WRITE: u32 = 1;
 pub const DISC: u32 = 2;
 pub const FLUSH: u32 = 3;
 pub const TRIM: u32 = 4;
+pub const CACHE: u32 = 5;
 pub const WRITE_ZEROES: u32 = 6;
+pub const BLOCK_STATUS: u32 = 7;
 pub const FUA: u32 = 1 << 16;
 pub const NO_HOLE: u32 = 1 << 17;
+pub const DF: u32 = 1 << 18;
+pub const REQ_ONE: u32 = 1 << 19;
+pub const FAST_ZERO: u32 = 1 << 20;
+
+pub const CHUNK_NONE: u16 = 0;
+pub const CHUNK_OFFSET_DATA: u16 = 1;
+pub const CHUNK_BLOCK_STATUS: u16 = 5;
+pub const CHUNK_ERROR: u16 = 0x8001;
 
 pub const EPERM: u32 = 1;
 pub const EIO: u32 = 5;
 pub const EINVAL: u32 = 22;
 pub const ENOSPC: u32 = 28;
+pub const ENOTSUP: u32 = 95;
 pub const ESHUTDOWN: u32 = 108;
 
 pub fn option(option: u32, len: usize, data: &[u8]) -> Vec<u8> {
@@ -53,6 +70,15 @@ pub fn query(name: &str, wanted: &[u16]) -> Vec<u8> {
     let mut data = [&(name.len() as u32).to_be_bytes(), name.as_bytes()].concat();
     data.extend((wanted.len() as u16).to_be_bytes());
     data.extend(wanted.iter().flat_map(|info| info.to_be_bytes()));
+    data
+}
+
+/// The data of the options for metadata contexts.
+pub fn contexts(name: &str, wanted: &[&str]) -> Vec<u8> {
+    let string = |text: &str| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat();
+    let mut data = string(name);
+    data.extend((wanted.len() as u32).to_be_bytes());
+    data.extend(wanted.iter().flat_map(|text| string(text)));
     data
 }
 
@@ -150,7 +176,7 @@ impl Client {
             );
             let (kind, len) = (self.number(4) as u32, self.number(4) as usize);
             replies.push((kind, self.receive(len)));
-            if kind != REP_SERVER && kind != REP_INFO {
+            if ![REP_SERVER, REP_INFO, REP_META_CONTEXT].contains(&kind) {
                 return replies;
             }
         }
@@ -161,6 +187,29 @@ impl Client {
         assert_eq!(self.number(4), 0x6744_6698);
         let error = self.number(4) as u32;
         (self.number(8), error)
+    }
+
+    /// Asks for structured replies and `base:allocation`, and goes on to the default export.
+    pub fn connect_structured(uri: &str) -> Self {
+        let mut client = Self::greet(uri);
+        assert_eq!(client.ask(OPT_STRUCTURED_REPLY, &[]), [(REP_ACK, vec![])]);
+        let chosen = client.ask(OPT_SET_META_CONTEXT, &contexts("", &["base:allocation"]));
+        assert_eq!(chosen.len(), 2);
+        client.go("")
+    }
+
+    /// Makes one request, and returns the type and the data of each chunk of its structured reply.
+    pub fn chunks(&mut self, command: u32, offset: u64, len: usize) -> Vec<(u16, Vec<u8>)> {
+        self.send(&request(command, 77, offset, len));
+        let mut chunks = Vec::new();
+        loop {
+            let [magic, flags, kind, cookie, len] = [4, 2, 2, 8, 4].map(|len| self.number(len));
+            assert_eq!((magic, cookie, flags & !1), (0x668e_33ef, 77, 0));
+            chunks.push((kind as u16, self.receive(len as usize)));
+            if flags == 1 {
+                return chunks;
+            }
+        }
     }
 
     /// Makes one request, and returns its error.

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::nbd::Client;
 use crate::{TimeLimit, time_limit_of};
 
-pub struct Place {
+pub struct Sandbox {
     /// On the build's disk, as `/tmp` may be in memory.
     folder: TempDir,
     /// With a short path.
@@ -23,7 +23,7 @@ pub struct Place {
     _limit: TimeLimit,
 }
 
-impl Place {
+impl Sandbox {
     /// A new folder in `parent`, for testing `program`, which scripts call `$RMI`.
     pub fn new(parent: &str, program: &str, limit: Duration) -> Self {
         let folder = tempfile::tempdir_in(parent).unwrap();

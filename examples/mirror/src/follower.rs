@@ -10,7 +10,7 @@ use crate::link::{Failure, Request, Result, buffer};
 use crate::replica::{Block, Change};
 use crate::session::SessionId;
 use crate::standing::{Generation, Standing, State};
-use crate::volume::{Place, Volume};
+use crate::volume::{Route, Volume};
 
 #[derive(Serialize, Deserialize)]
 pub struct Invitation {
@@ -147,13 +147,13 @@ impl Volume {
     }
 
     /// Has the owner do a request. This copy is never read for a client, since it may be stale.
-    pub fn delegate<R>(&self, request: impl FnOnce(Place<'_>) -> Result<R>) -> Result<R> {
+    pub fn delegate<R>(&self, request: impl FnOnce(Route<'_>) -> Result<R>) -> Result<R> {
         let absent =
             "this node follows, and has no owner; start the other node, or promote this one";
         let session = self
             .session()
             .ok_or_else(|| Failure::NotNow(absent.into()))?;
-        let result = session.life.run(|| request(Place::There(&session)));
+        let result = session.life.run(|| request(Route::There(&session)));
         // A write that is lost could turn up after a later one. In a new session it is refused.
         if let Err(Failure::Lost(_)) = result {
             session.life.cancel();

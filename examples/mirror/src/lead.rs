@@ -15,7 +15,7 @@ use crate::shape::{pieces, runs};
 use crate::standing::{Standing, State};
 use crate::volume::Volume;
 
-/// A disk that must write its zeroes does this many well within the patience.
+/// A disk that must write its zeroes does this many well within `--patience`.
 const MOST_ZEROES: u64 = 64 << 20;
 
 impl Volume {
@@ -69,7 +69,7 @@ impl Volume {
             used: maps.used,
         };
         let Joined { id, maps } =
-            (self.link).call(Tag::Join, invitation, self.settings.patience)?;
+            (self.link).call(Tag::Join, invitation, self.settings.request_timeout)?;
 
         let _quiet = self.gate.write();
         if replica.epoch() != generation.epoch {

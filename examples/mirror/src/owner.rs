@@ -149,9 +149,9 @@ impl Volume {
 
     /// Has the follower make a change.
     pub fn send(&self, session: &Session, change: &Change, data: Bufs<'_>) -> Result<()> {
-        let (header, patience) = ((session.id, change), self.settings.patience);
+        let (header, request_timeout) = ((session.id, change), self.settings.request_timeout);
         self.with_follower(session, || {
-            self.link.push(Tag::Apply, header, data, patience)
+            self.link.push(Tag::Apply, header, data, request_timeout)
         })
     }
 

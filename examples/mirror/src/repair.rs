@@ -79,8 +79,12 @@ impl Volume {
         blocks: &mut [Block],
     ) -> Result<u64> {
         let (mut their_data, len) = (buffer(data.len() as u64)?, data.len() as u64);
-        let (header, patience) = ((session.id, (offset, len, true)), self.settings.patience);
-        let pull = || (self.link).pull(Tag::Inspect, header, their_data.bufs_mut(), patience);
+        let (header, request_timeout) = (
+            (session.id, (offset, len, true)),
+            self.settings.request_timeout,
+        );
+        let pull =
+            || (self.link).pull(Tag::Inspect, header, their_data.bufs_mut(), request_timeout);
         let theirs: Vec<Block> = self
             .with_follower(session, pull)
             .map_err(|failure| Failure::NotNow(failure.to_string()))?;

@@ -93,7 +93,7 @@ impl Volume {
         tag: Tag,
         message: impl Serialize,
     ) -> Result<R> {
-        let (header, patience) = ((session.id, message), self.settings.patience);
-        self.with_follower(session, || self.link.call(tag, header, patience))
+        let (header, request_timeout) = ((session.id, message), self.settings.request_timeout);
+        self.with_follower(session, || self.link.call(tag, header, request_timeout))
     }
 }

@@ -40,7 +40,7 @@ impl Mirror {
         let mut is_handed_over = false;
         if mine.state == State::Follower && !is_released() && theirs.is_some() {
             let header = (volume.session().map(|it| it.id), &mine, epoch);
-            match (volume.link).call(Tag::HandOver, header, volume.settings.patience) {
+            match (volume.link).call(Tag::HandOver, header, volume.settings.request_timeout) {
                 Ok(is_granted) => is_handed_over = is_granted,
                 Err(_) if force => {}
                 Err(cause) => bail!(
@@ -176,7 +176,11 @@ impl Volume {
 
     /// The follower leaves the session before it replies, so the session's end must not end the call.
     fn release(&self, session: &Session, epoch: Option<u64>) -> Result<()> {
-        (self.link).call(Tag::Release, (session.id, epoch), self.settings.patience)
+        (self.link).call(
+            Tag::Release,
+            (session.id, epoch),
+            self.settings.request_timeout,
+        )
     }
 
     /// The owner serves no more. It may ask this node to take over, in the given epoch.

@@ -12,7 +12,7 @@ use crate::replica::{Block, Change, MAX_TRANSFER};
 use crate::session::SessionId;
 use crate::shape::{pieces, runs};
 use crate::standing::State;
-use crate::volume::{Mirror, Place, Volume};
+use crate::volume::{Mirror, Route, Volume};
 
 const MOST_LISTED: usize = 20;
 const NOT_IN_STEP: &str = "the copies can be compared only while both nodes run and are up to \
@@ -61,13 +61,13 @@ impl Mirror {
         }
         for range in pieces(0..volume.replica.shape.size, MAX_TRANSFER as u64) {
             let found = self.submit(|place| match place {
-                Place::Here => volume.compare(range.clone()),
-                Place::There(session) => {
+                Route::Here => volume.compare(range.clone()),
+                Route::There(session) => {
                     let header = (session.id, range.clone());
-                    (volume.link).call(Tag::Verify, header, volume.settings.patience)
+                    (volume.link).call(Tag::Verify, header, volume.settings.request_timeout)
                 }
             });
-            if rmi::CancelToken::current().is_cancelled() || volume.patience.is_cancelled() {
+            if rmi::CancelToken::current().is_cancelled() || volume.stop_waiting.is_cancelled() {
                 let problem = "the comparison was stopped before its end";
                 return Err(Error::new(ErrorKind::Cancelled, problem));
             }

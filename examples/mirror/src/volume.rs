@@ -27,17 +27,17 @@ pub struct Settings {
     /// The peer is lost after this much silence.
     pub timeout: Duration,
     /// How long a request waits for an owner, or for the other node's disk.
-    pub patience: Duration,
+    pub request_timeout: Duration,
 }
 
 impl Settings {
-    /// A timeout of 5 seconds, and a patience of 30.
+    /// A timeout of 5 seconds for the peer, and of 30 for a request.
     pub fn new(peer: impl ToString) -> Self {
-        let [timeout, patience] = [5, 30].map(Duration::from_secs);
+        let [timeout, request_timeout] = [5, 30].map(Duration::from_secs);
         Self {
             peer: peer.to_string(),
             timeout,
-            patience,
+            request_timeout,
         }
     }
 
@@ -68,7 +68,7 @@ pub struct Volume {
     pub last_sweep: Mutex<Instant>,
     pub notes: Notes,
     /// Cancelled when requests should no longer wait for an owner.
-    pub patience: CancelToken,
+    pub stop_waiting: CancelToken,
     pub stop: CancelToken,
     /// Never cancelled. A change that has begun goes on even if its client has left.
     pub shield: CancelToken,
@@ -105,7 +105,7 @@ impl Mirror {
             promotion: Mutex::default(),
             last_sweep: Mutex::new(rmi::now()),
             notes: Notes::default(),
-            patience: CancelToken::new(),
+            stop_waiting: CancelToken::new(),
             stop: CancelToken::new(),
             shield: CancelToken::new(),
             senders: class("senders", Priority::Normal)?,
@@ -173,7 +173,7 @@ impl Mirror {
 
     /// From now on, a request that finds no owner fails at once. Call it before a shutdown.
     pub fn stop_waiting(&self) {
-        self.volume.patience.cancel();
+        self.volume.stop_waiting.cancel();
     }
 
     /// Whether this node has acknowledged writes that no flush has yet made durable.
@@ -185,14 +185,14 @@ impl Mirror {
     /// volume has no owner.
     pub(crate) fn submit<R>(
         &self,
-        mut request: impl FnMut(Place<'_>) -> Result<R>,
+        mut request: impl FnMut(Route<'_>) -> Result<R>,
     ) -> block::Result<R> {
         let (volume, mut deadline) = (&self.volume, None);
         loop {
             let outcome = match volume.replica.state() {
                 State::Diverged => return Err(Error::new(ErrorKind::Offline, DIVERGED)),
                 State::Follower | State::Stale => volume.delegate(&mut request),
-                _ => volume.as_owner(None, || request(Place::Here)),
+                _ => volume.as_owner(None, || request(Route::Here)),
             };
             let cause = match outcome {
                 Ok(reply) => return Ok(reply),
@@ -201,8 +201,8 @@ impl Mirror {
                     return Err(Error::new(error.kind(), failure.to_string()));
                 }
             };
-            let deadline = *deadline.get_or_insert(rmi::now() + volume.settings.patience);
-            if rmi::now() >= deadline || volume.patience.is_cancelled() {
+            let deadline = *deadline.get_or_insert(rmi::now() + volume.settings.request_timeout);
+            if rmi::now() >= deadline || volume.stop_waiting.is_cancelled() {
                 return Err(Error::new(ErrorKind::Offline, cause));
             } else if CancelToken::current().wait_timeout(volume.settings.beat() / 4) {
                 return Err(ErrorKind::Cancelled.into());
@@ -213,12 +213,15 @@ impl Mirror {
     fn change(&self, change: &Change, data: Bufs<'_>, fua: bool) -> block::Result<()> {
         let Volume { link, settings, .. } = &*self.volume;
         self.submit(|place| match place {
-            Place::Here => self.volume.change_both(change, data, fua),
+            Route::Here => self.volume.change_both(change, data, fua),
             // The owner forces it to disk. This client would outlive a power cut there, and never
             // hear what a cache had lost.
-            Place::There(session) => {
-                link.push(Tag::Change, (session.id, change), data, settings.patience)
-            }
+            Route::There(session) => link.push(
+                Tag::Change,
+                (session.id, change),
+                data,
+                settings.request_timeout,
+            ),
         })
     }
 }
@@ -227,7 +230,7 @@ pub const DIVERGED: &str = "the copies have diverged, after a forced promotion o
     backup, so this one is not served; `mirror discard` gives up its data, and \
     `mirror promote --force` that of the other";
 
-pub enum Place<'a> {
+pub enum Route<'a> {
     Here,
     There(&'a Session),
 }
@@ -241,11 +244,13 @@ impl BlockDevice for Mirror {
         let (volume, len) = (&self.volume, into.len());
         self.info().check_read(offset, len)?;
         self.submit(|place| match place {
-            Place::Here => volume.read_checked(offset, into.reborrow()),
-            Place::There(session) => {
-                let (header, patience) =
-                    ((session.id, offset, len as u64), volume.settings.patience);
-                (volume.link).pull(Tag::Read, header, into.reborrow(), patience)
+            Route::Here => volume.read_checked(offset, into.reborrow()),
+            Route::There(session) => {
+                let (header, request_timeout) = (
+                    (session.id, offset, len as u64),
+                    volume.settings.request_timeout,
+                );
+                (volume.link).pull(Tag::Read, header, into.reborrow(), request_timeout)
             }
         })
     }
@@ -275,9 +280,9 @@ impl BlockDevice for Mirror {
             return Ok(());
         }
         self.submit(|place| match place {
-            Place::Here => volume.flush_as_owner(),
-            Place::There(session) => {
-                (volume.link).call(Tag::Flush, session.id, volume.settings.patience)
+            Route::Here => volume.flush_as_owner(),
+            Route::There(session) => {
+                (volume.link).call(Tag::Flush, session.id, volume.settings.request_timeout)
             }
         })
     }

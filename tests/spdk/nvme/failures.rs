@@ -7,7 +7,7 @@ use rmi::block::{BlockDevice, Error, ErrorKind};
 use rmi::io::IoBuf;
 use rmi::spdk::nvme::{ConnectOptions, Controller};
 use rmi::spdk::{Bdev, Spdk};
-use rmi_testkit::process::{Place, Served, Signal, free_port};
+use rmi_testkit::process::{Sandbox, Served, Signal, free_port};
 use serde_json::{Value, json};
 
 use super::address_at;
@@ -70,7 +70,7 @@ fn timeouts_have_defaults_and_limits() {
 }
 
 /// Starts `spdk_tgt` with one disk, and two listeners for it.
-fn start_target(place: &Place) -> (Served, [Value; 2]) {
+fn start_target(place: &Sandbox) -> (Served, [Value; 2]) {
     let listeners = [(); 2].map(|()| {
         json!({ "trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": free_port().to_string() })
     });
@@ -116,7 +116,7 @@ fn needs_tools_to_freeze_a_target_whose_requests_then_fail() {
     run_with_spdk(
         |spdk| spdk.runtime(builder(2).stall_limit(None)),
         || {
-            let place = Place::new(env!("CARGO_TARGET_TMPDIR"), "", Duration::from_secs(120));
+            let place = Sandbox::new(env!("CARGO_TARGET_TMPDIR"), "", Duration::from_secs(120));
             let (target, [mut listener, other]) = start_target(&place);
             let (address, runtime) = (address_at(&listener), Handle::current());
             let disk = Controller::connect_with(&address, IMPATIENT)
@@ -187,7 +187,7 @@ fn connections_to(listener: &Value) -> usize {
 #[ignore = "needs spdk_tgt; scripts/test runs it"]
 fn needs_tools_to_see_a_shutdown_wait_for_a_detachment() {
     rmi_testkit::alone(|| {
-        let place = Place::new(env!("CARGO_TARGET_TMPDIR"), "", Duration::from_secs(120));
+        let place = Sandbox::new(env!("CARGO_TARGET_TMPDIR"), "", Duration::from_secs(120));
         let (target, [listener, _]) = start_target(&place);
         let spdk = Spdk::builder().pci(false).huge_pages(false);
         let spdk = spdk.runtime(builder(1)).start().unwrap();
@@ -195,7 +195,7 @@ fn needs_tools_to_see_a_shutdown_wait_for_a_detachment() {
             let controller = Controller::connect_with(&address_at(&listener), IMPATIENT).unwrap();
             assert!(connections_to(&listener) > 0);
             target.signal(Signal::STOP);
-            rmi_runtime::raw::in_scheduler_context(|| drop(controller));
+            rmi_runtime::raw::waiting::in_scheduler_context(|| drop(controller));
         });
         spdk.shutdown(Duration::from_secs(60)).unwrap();
         assert_eq!(connections_to(&listener), 0);

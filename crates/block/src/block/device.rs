@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use rmi_io::raw::VolatileBufs;
 use rmi_io::{Bufs, BufsMut, IoBuf};
 
-use super::{Info, Result};
+use super::{ErrorKind, Extent, ExtentKind, Info, Result};
 
 /// A disk. Every call but [`info`](Self::info) may park.
 ///
@@ -20,7 +21,7 @@ use super::{Info, Result};
 /// - A write that has returned is seen by every later read. It is durable once a later
 ///   [`flush`](Self::flush) has returned, or at once with [`fua`](WriteOptions::fua).
 /// - A call may give up when its thread's `CancelToken` is cancelled, with
-///   [`ErrorKind::Cancelled`](super::ErrorKind::Cancelled). A flush should not.
+///   [`ErrorKind::Cancelled`]. A flush should not.
 ///
 /// [`conformance`](super::conformance) checks an implementation against this.
 ///
@@ -81,10 +82,38 @@ pub trait BlockDevice: Send + Sync + 'static {
         if options.fua { self.flush() } else { Ok(()) }
     }
 
+    /// Like [`write_zeroes`](Self::write_zeroes), if that is much quicker than writing them.
+    /// Otherwise it fails with `Unsupported` and changes nothing, as it does by default.
+    fn write_zeroes_quickly(&self, offset: u64, len: u64, _options: ZeroOptions) -> Result<()> {
+        self.info().check_change(offset, len)?;
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    /// Says what a range begins with, so that a copy can skip holes and zeroes. The answer covers
+    /// whole blocks: at least one unless `len` is 0, and at most `len` bytes. It may be shorter
+    /// than the true run. By default everything is data.
+    fn extent_at(&self, offset: u64, len: u64) -> Result<Extent> {
+        self.info().check_range(offset, len)?;
+        Ok(Extent::new(ExtentKind::Data, len))
+    }
+
     /// Recovers from a fault, as a controller reset does. Calls in flight may fail, and changes
     /// that have returned stay. By default this does nothing.
     fn reset(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Tries a [`read`](Self::read) straight into a VM's memory, and says whether it has succeeded. If not,
+    /// the caller makes an ordinary one. This is for the devices of this crate that never look at their data.
+    #[doc(hidden)]
+    fn try_read_volatile(&self, _offset: u64, _into: VolatileBufs<'_>) -> bool {
+        false
+    }
+
+    /// The same, for a [`write`](Self::write) without FUA.
+    #[doc(hidden)]
+    fn try_write_volatile(&self, _offset: u64, _from: VolatileBufs<'_>) -> bool {
+        false
     }
 }
 
@@ -100,7 +129,7 @@ where
         let count = (offset + len - at).min(step as u64) as usize;
         device.write(at, zeroes.bufs().split_at(count).0, WriteOptions::new())?;
         // A write need not park, and there may be millions.
-        rmi_runtime::raw::spend(64);
+        rmi_runtime::raw::waiting::spend(64);
     }
     Ok(())
 }
@@ -189,8 +218,24 @@ macro_rules! forward {
                 (**self).write_zeroes(offset, len, options)
             }
 
+            fn write_zeroes_quickly(&self, at: u64, len: u64, options: ZeroOptions) -> Result<()> {
+                (**self).write_zeroes_quickly(at, len, options)
+            }
+
+            fn extent_at(&self, offset: u64, len: u64) -> Result<Extent> {
+                (**self).extent_at(offset, len)
+            }
+
             fn reset(&self) -> Result<()> {
                 (**self).reset()
+            }
+
+            fn try_read_volatile(&self, offset: u64, into: VolatileBufs<'_>) -> bool {
+                (**self).try_read_volatile(offset, into)
+            }
+
+            fn try_write_volatile(&self, offset: u64, from: VolatileBufs<'_>) -> bool {
+                (**self).try_write_volatile(offset, from)
             }
         }
     };

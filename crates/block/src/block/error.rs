@@ -39,7 +39,12 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// The error value of an NBD reply. A server answers a write past the end with `NoSpace`'s.
     pub const fn nbd_code(self) -> u32 {
-        use crate::nbd::wire::error::{EINVAL, EIO, ENOMEM, ENOSPC, EPERM, ESHUTDOWN};
+        const EPERM: u32 = 1;
+        const EIO: u32 = 5;
+        const ENOMEM: u32 = 12;
+        const EINVAL: u32 = 22;
+        const ENOSPC: u32 = 28;
+        const ESHUTDOWN: u32 = 108;
         match self {
             Self::Io | Self::Corrupted | Self::Offline | Self::TimedOut => EIO,
             Self::InvalidInput | Self::OutOfRange | Self::Unsupported => EINVAL,

@@ -158,8 +158,12 @@ impl Info {
         }
     }
 
+    /// Checks a request that changes nothing, and may have any length.
+    ///
+    /// # Errors
+    /// `OutOfRange` past the end. `InvalidInput` if it is not in whole blocks.
     #[inline]
-    pub(crate) fn check_range(&self, offset: u64, len: u64) -> Result<()> {
+    pub fn check_range(&self, offset: u64, len: u64) -> Result<()> {
         let (size, block) = (self.size, u64::from(self.block_size));
         if offset.checked_add(len).is_none_or(|end| end > size) {
             let message = format!("{len} bytes at offset {offset} reach past the end, at {size}");

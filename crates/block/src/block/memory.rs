@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fmt;
 
+use rmi_io::raw::VolatileBufs;
 use rmi_io::{Bufs, BufsMut};
 use rmi_sync::Mutex;
 
 use super::info::invalid;
 use super::{
-    BlockDevice, DeviceId, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
+    BlockDevice, DeviceId, Durability, Error, ErrorKind, Extent, ExtentKind, Info, Result,
+    WriteOptions, ZeroOptions,
 };
 
 const CHUNK: usize = 64 << 10;
@@ -65,6 +67,32 @@ impl MemoryDevice {
         )
     }
 
+    /// Gives `look` the bytes of a range within one chunk, unless that has never been written.
+    #[inline]
+    fn view(&self, offset: u64, len: usize, look: impl FnOnce(Option<&[u8]>)) {
+        let (shard, chunk, within) = self.locate(offset);
+        look(
+            shard
+                .0
+                .lock()
+                .get(&chunk)
+                .map(|bytes| &bytes[within..][..len]),
+        );
+    }
+
+    /// Gives `edit` the bytes of a range within one chunk.
+    #[inline]
+    fn change(&self, offset: u64, len: usize, edit: impl FnOnce(&mut [u8])) -> Result<()> {
+        let (shard, chunk, within) = self.locate(offset);
+        let mut chunks = shard.0.lock();
+        let bytes = match chunks.entry(chunk) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(new_chunk()?),
+        };
+        edit(&mut bytes[within..][..len]);
+        Ok(())
+    }
+
     /// Visits the chunks that exist, and not the range, which may be vast.
     fn clear(&self, offset: u64, len: u64, may_free: bool) -> Result<()> {
         self.info.check_change(offset, len)?;
@@ -85,6 +113,16 @@ impl MemoryDevice {
     }
 }
 
+/// Where each chunk's part of a request starts in it, and how long that is.
+#[inline]
+fn pieces(offset: u64, len: usize) -> impl Iterator<Item = (usize, usize)> {
+    let piece_at = move |start: usize| {
+        let room = CHUNK - ((offset + start as u64) % CHUNK as u64) as usize;
+        (start < len).then(|| (start, room.min(len - start)))
+    };
+    std::iter::successors(piece_at(0), move |(start, len)| piece_at(start + len))
+}
+
 fn new_chunk() -> Result<Box<[u8]>> {
     let mut bytes = Vec::new();
     let reserved = bytes.try_reserve_exact(CHUNK);
@@ -101,11 +139,10 @@ impl BlockDevice for MemoryDevice {
     fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
         self.info.check_read(offset, into.len())?;
         for (at, mut piece) in into.chunks_at(offset, CHUNK) {
-            let (shard, chunk, within) = self.locate(at);
-            match shard.0.lock().get(&chunk) {
-                Some(bytes) => piece.copy_from_slice(&bytes[within..][..piece.len()]),
+            self.view(at, piece.len(), |bytes| match bytes {
+                Some(bytes) => piece.copy_from_slice(bytes),
                 None => piece.fill(0),
-            }
+            });
         }
         Ok(())
     }
@@ -113,15 +150,29 @@ impl BlockDevice for MemoryDevice {
     fn write(&self, offset: u64, from: Bufs<'_>, _: WriteOptions) -> Result<()> {
         self.info.check_write(offset, from.len())?;
         for (at, piece) in from.chunks_at(offset, CHUNK) {
-            let (shard, chunk, within) = self.locate(at);
-            let mut chunks = shard.0.lock();
-            let bytes = match chunks.entry(chunk) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => entry.insert(new_chunk()?),
-            };
-            piece.copy_to_slice(&mut bytes[within..][..piece.len()]);
+            self.change(at, piece.len(), |bytes| piece.copy_to_slice(bytes))?;
         }
         Ok(())
+    }
+
+    fn try_read_volatile(&self, offset: u64, into: VolatileBufs<'_>) -> bool {
+        let is_valid = self.info.check_read(offset, into.byte_len()).is_ok();
+        if is_valid {
+            for (start, len) in pieces(offset, into.byte_len()) {
+                self.view(offset + start as u64, len, |bytes| match bytes {
+                    Some(bytes) => into.store(start, bytes),
+                    None => into.zero(start, len),
+                });
+            }
+        }
+        is_valid
+    }
+
+    fn try_write_volatile(&self, offset: u64, from: VolatileBufs<'_>) -> bool {
+        let store =
+            |(start, len)| self.change(offset + start as u64, len, |bytes| from.load(start, bytes));
+        self.info.check_write(offset, from.byte_len()).is_ok()
+            && pieces(offset, from.byte_len()).try_for_each(store).is_ok()
     }
 
     fn flush(&self) -> Result<()> {
@@ -134,6 +185,28 @@ impl BlockDevice for MemoryDevice {
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
         self.clear(offset, len, options.may_discard)
+    }
+
+    fn write_zeroes_quickly(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.write_zeroes(offset, len, options)
+    }
+
+    fn extent_at(&self, offset: u64, len: u64) -> Result<Extent> {
+        /// Bounds the time of one call.
+        const MOST_CHUNKS: usize = 4096;
+        self.info.check_range(offset, len)?;
+        let (end, first) = (offset + len, self.locate(offset).1);
+        let exists = |&chunk: &u64| self.locate(chunk).0.0.lock().contains_key(&chunk);
+        let chunks = (first..end).step_by(CHUNK).take(MOST_CHUNKS);
+        let extent = match chunks.take_while(exists).last() {
+            Some(last) => Extent::new(ExtentKind::Data, last + CHUNK as u64 - offset),
+            None => {
+                let next_in = |shard: &Shard| Some(*shard.0.lock().range(first..).next()?.0);
+                let next = self.shards.iter().filter_map(next_in).min();
+                Extent::new(ExtentKind::Hole, next.unwrap_or(end).saturating_sub(offset))
+            }
+        };
+        Ok(extent.in_blocks(self.info.block_size, len))
     }
 }
 

@@ -6,7 +6,8 @@
 //! | [`FileDevice`] | a file, or a raw device |
 //! | [`FaultyDevice`] | errors, delay, corruption and power cuts, for tests |
 //! | [`conformance`] | checks any implementation against the trait's contract |
-//! | [`nbd`](crate::nbd) | serves any of them to `qemu-img`, `fio` or the kernel |
+//!
+//! `rmi::nbd`, `rmi::vhost_user` and `rmi::ublk` serve any of them to VMs, tools and the kernel.
 //!
 //! A device's requests may park. Nothing else here does unless it says so.
 //!
@@ -25,6 +26,7 @@
 pub mod conformance;
 mod device;
 mod error;
+mod extent;
 mod faulty;
 mod file;
 mod id;
@@ -33,6 +35,7 @@ mod memory;
 
 pub use device::{BlockDevice, WriteOptions, ZeroOptions};
 pub use error::{Error, ErrorKind, Result};
+pub use extent::{Extent, ExtentKind};
 pub use faulty::{Fault, FaultyDevice, Operation};
 pub use file::{FileDevice, FileOptions};
 pub use id::DeviceId;

@@ -16,9 +16,10 @@ use serde::Serialize;
 
 use crate::{Failure, cores, failed, spdk};
 
-/// Reading the clock costs as much as a request to a fast device, so only some are timed. It is
-/// odd, so as not to keep step with a queue.
-const TIMED_ONE_IN: u64 = 31;
+/// Reading the clock costs as much as a request to a fast device. So a thread times about one request in
+/// each such span, and at least one in `RARELY`. That one stands for those before it too.
+const TIME_EVERY_NANOS: u64 = 500_000;
+const RARELY: u64 = 256;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("device").required(true)), after_help = "\
@@ -144,7 +145,7 @@ fn available_memory() -> Option<u64> {
     Some(rest.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
-fn check_size(device: &dyn BlockDevice, size: u32) -> Result<(), Failure> {
+fn check_size(device: &impl BlockDevice, size: u32) -> Result<(), Failure> {
     let fits = device
         .info()
         .check_read(0, size as usize)
@@ -153,7 +154,7 @@ fn check_size(device: &dyn BlockDevice, size: u32) -> Result<(), Failure> {
         .map_err(|cause| Failure::Usage(format!("--size does not suit the device: {cause}")))
 }
 
-fn measure(device: &dyn BlockDevice, options: &Options) -> Result<Report, Failure> {
+fn measure(device: &impl BlockDevice, options: &Options) -> Result<Report, Failure> {
     let (runtime, size) = (rmi::Handle::current(), options.size);
     check_size(device, size)?;
     let threads = runtime.reactors() * usize::from(options.depth);
@@ -213,7 +214,7 @@ fn histogram() -> Histogram<u64> {
 
 /// Returns the number of requests, and the times of some.
 fn work(
-    device: &dyn BlockDevice,
+    device: &impl BlockDevice,
     options: &Options,
     (index, threads): (usize, usize),
     is_over: &AtomicBool,
@@ -224,20 +225,26 @@ fn work(
         fastrand::Rng::with_seed(index as u64),
     );
     let (mut buffer, mut nanos, mut count) = (IoBuf::try_new(size as usize)?, histogram(), 0);
+    let (mut timed_next, mut weight) = (0, 1);
     rng.fill(&mut buffer);
     while !is_over.load(Relaxed) {
         let place = match pattern {
             Pattern::Read | Pattern::Write => (index as u64 + count * threads as u64) % places,
             _ => rng.u64(..places),
         };
-        let started = count.is_multiple_of(TIMED_ONE_IN).then(Instant::now);
+        let started = (count == timed_next).then(Instant::now);
         match pattern {
             Pattern::Read | Pattern::Randread => device.read(place * size, buffer.bufs_mut()),
             Pattern::Randrw if rng.bool() => device.read(place * size, buffer.bufs_mut()),
             _ => device.write(place * size, buffer.bufs(), WriteOptions::new()),
         }?;
         if let Some(started) = started {
-            nanos += started.elapsed().as_nanos() as u64;
+            let took = started.elapsed().as_nanos() as u64;
+            nanos.record_n(took, weight).expect("the histogram grows");
+            // At random, so as not to keep step with a queue.
+            let mean = (TIME_EVERY_NANOS / took.max(1)).clamp(1, RARELY);
+            weight = fastrand::u64(1..2 * mean);
+            timed_next += weight;
         }
         count += 1;
     }

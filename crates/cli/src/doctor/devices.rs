@@ -23,6 +23,29 @@ pub(super) fn io_uring(host: &Host) -> Finding {
     }
 }
 
+pub(super) fn ublk(host: &Host) -> Finding {
+    let unusable = "`rmi serve --ublk` cannot run";
+    if host.read("sys/class/misc/ublk-control/dev").is_none() {
+        let found = format!("the driver is not loaded, so {unusable}");
+        return Level::Note.finding(found, "modprobe ublk_drv, on Linux 6.4 or later");
+    }
+    match host.is_this_one().then(rmi::ublk::abandoned) {
+        None => ok("the driver is loaded"),
+        Some(Err(error)) => Level::Note.finding(
+            format!("the driver is loaded, but {unusable}"),
+            error.to_string(),
+        ),
+        Some(Ok(disks)) if disks.is_empty() => ok("it works"),
+        Some(Ok(disks)) => Level::Warning.finding(
+            format!(
+                "the server of {} has died, and its users wait",
+                disks[0].display()
+            ),
+            "start that server again, or see `rmi ublk --help`",
+        ),
+    }
+}
+
 pub(super) fn binding(host: &Host) -> Finding {
     let is_nvme = |address: &String| {
         host.read(&format!("{PCI}/{address}/class")).as_deref() == Some(NVME_CLASS)

@@ -24,7 +24,7 @@ pub(super) fn list_of(cpus: impl IntoIterator<Item = usize>) -> String {
     let mut cpus = Vec::from_iter(cpus);
     cpus.sort_unstable();
     cpus.dedup();
-    rmi_runtime::raw::cpu_list(&cpus)
+    rmi_runtime::raw::hosting::cpu_list(&cpus)
 }
 
 impl Host {

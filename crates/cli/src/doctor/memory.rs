@@ -81,7 +81,7 @@ pub(super) fn mappings(host: &Host) -> Finding {
         .read("proc/sys/vm/max_map_count")
         .and_then(|it| it.parse::<u64>().ok());
     // Two for each stack of the default pool, and some for the program.
-    let needed = 2 * rmi_runtime::raw::most_stacks(16_384, host.cores.len()) as u64 + 2048;
+    let needed = 2 * rmi_runtime::raw::hosting::most_stacks(16_384, host.cores.len()) as u64 + 2048;
     match limit {
         _ if version[..] >= [6, 13][..] => ok("this kernel guards stacks without using mappings"),
         None => Level::Note.finding(

@@ -98,6 +98,7 @@ const CHECKS: &[(&str, Examination)] = &[
     ("locked memory", memory::locked),
     ("mappings", memory::mappings),
     ("io_uring", devices::io_uring),
+    ("ublk", devices::ublk),
     ("NVMe binding", devices::binding),
     ("RDMA", devices::rdma),
     ("features", features),
@@ -156,10 +157,15 @@ impl fmt::Display for Report {
             write!(
                 f,
                 "{gap}{level:8} {check:14} {}",
-                rmi_runtime::raw::printable(&finding.found)
+                rmi_runtime::raw::hosting::printable(&finding.found)
             )?;
             if let Some(fix) = &finding.fix {
-                write!(f, "\n{:24}fix: {}", "", rmi_runtime::raw::printable(fix))?;
+                write!(
+                    f,
+                    "\n{:24}fix: {}",
+                    "",
+                    rmi_runtime::raw::hosting::printable(fix)
+                )?;
             }
         }
         Ok(())

@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Failure, failed};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 const OPEN_ONE: &str = "`rmi serve` and `rmi target` have one; in your own program, call rmi::debug::ControlSocket::open";
 
@@ -115,7 +115,7 @@ fn ask<T: DeserializeOwned>(socket: &Path, request: &str) -> Result<T, Failure> 
                 "its process is stopped, by a signal or a debugger",
             ));
         }
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(format!("{request}\n").as_bytes())?;
         Ok(serde_json::from_reader(BufReader::new(stream))?)
     };

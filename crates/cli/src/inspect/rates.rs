@@ -2,7 +2,7 @@
 
 use indicatif::{BinaryBytes, HumanCount};
 use rmi::debug::{IoStats, ReactorStats, Stats};
-use rmi_runtime::raw::printable;
+use rmi_runtime::raw::hosting::printable;
 
 pub(super) struct Table {
     pub(super) title: &'static str,

@@ -8,7 +8,7 @@ use clap::Args;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use rmi::debug::Stats;
-use rmi_runtime::raw::printable;
+use rmi_runtime::raw::hosting::printable;
 
 use super::rates::View;
 use super::{Process, ask, screen};

@@ -259,6 +259,10 @@ fn a_bdev_that_cannot_flush_is_not_exported_and_the_listings_tell_the_truth() {
                     "bdev_raid_add_base_bdev",
                     json!({ "raid_bdev": "pair", "base_bdev": bdev }),
                 ),
+                (
+                    "vhost_create_blk_controller",
+                    json!({ "ctrlr": "vm", "dev_name": bdev }),
+                ),
             ] {
                 let refusal = try_call(call).unwrap_err();
                 assert_mentions(&refusal, &["refusing", culprit, "cannot flush"]);

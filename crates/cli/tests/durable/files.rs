@@ -24,12 +24,12 @@ struct Target {
     exports: Exports,
 }
 
-fn place() -> Place {
-    Place::with_limit(Duration::from_secs(120))
+fn place() -> ServeSandbox {
+    ServeSandbox::with_limit(Duration::from_secs(120))
 }
 
 /// The calls that make a bdev of each name, on a file of the same name.
-fn on_files(place: &Place, method: &'static str, names: &[&str]) -> Vec<Call> {
+fn on_files(place: &ServeSandbox, method: &'static str, names: &[&str]) -> Vec<Call> {
     let create = |name: &&str| {
         let file = File::create(place.path(name)).unwrap();
         file.set_len(16 << 20).unwrap();
@@ -39,7 +39,13 @@ fn on_files(place: &Place, method: &'static str, names: &[&str]) -> Vec<Call> {
     names.iter().map(create).collect()
 }
 
-fn start(place: &Place, name: &str, tracer: &str, mut calls: Vec<Call>, bdevs: &[&str]) -> Target {
+fn start(
+    place: &ServeSandbox,
+    name: &str,
+    tracer: &str,
+    mut calls: Vec<Call>,
+    bdevs: &[&str],
+) -> Target {
     let exports = Exports::new();
     calls.push(("bdev_wait_for_examine", Value::Null));
     calls.extend(exports.calls(bdevs));
@@ -54,13 +60,13 @@ fn start(place: &Place, name: &str, tracer: &str, mut calls: Vec<Call>, bdevs: &
     Target { server, exports }
 }
 
-fn start_traced(place: &Place, calls: Vec<Call>, disks: &[Disk]) -> Target {
+fn start_traced(place: &ServeSandbox, calls: Vec<Call>, disks: &[Disk]) -> Target {
     let bdevs = Vec::from_iter(disks.iter().map(|disk| disk.0));
     start(place, "near", &format!("{STRACE} -o trace"), calls, &bdevs)
 }
 
 /// The files that were synced between the start of `action` and its end.
-fn synced_by(place: &Place, action: impl FnOnce()) -> BTreeSet<String> {
+fn synced_by(place: &ServeSandbox, action: impl FnOnce()) -> BTreeSet<String> {
     let trace = || fs::read_to_string(place.path("trace")).unwrap();
     let before = trace().len();
     action();
@@ -73,7 +79,7 @@ fn set_of(files: &[&str]) -> BTreeSet<String> {
 }
 
 /// Each command syncs all of its disk's files if it must, and otherwise none.
-fn check(place: &Place, exports: &Exports, disks: &[Disk]) {
+fn check(place: &ServeSandbox, exports: &Exports, disks: &[Disk]) {
     let expect = |disk: &Disk, what: &str, is_due: bool, action: &mut dyn FnMut()| {
         let files = set_of(if is_due { disk.1 } else { &[] });
         assert_eq!(synced_by(place, action), files, "{what} of {}", disk.0);

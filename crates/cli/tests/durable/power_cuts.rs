@@ -265,10 +265,16 @@ fn a_rebuilt_member_has_its_data_on_the_medium_without_a_flush() {
         let member = json!({ "raid_bdev": "pair", "base_bdev": "b" });
         apply([("bdev_raid_add_base_bdev", member)]);
         let state = || try_call(("bdev_raid_get_bdevs", json!({ "category": "all" }))).unwrap();
-        let is_whole = |it: &Value| it["num_base_bdevs_operational"] == 2;
-        while !is_whole(&state()[0]) || state()[0]["process"].is_object() {
+        // SPDK counts the member a moment before it lists the rebuild, so only the data shows that it has begun.
+        let has_data = || {
+            let mut sector = IoBuf::new(BLOCK);
+            rebuilt.read(15 << 20, sector.bufs_mut()).unwrap();
+            sector[0] == 7
+        };
+        while !has_data() || state()[0]["process"].is_object() {
             thread::sleep(Duration::from_millis(1));
         }
+        assert_eq!(state()[0]["num_base_bdevs_operational"], 2);
         assert_eq!(medium(&rebuilt)[15 << 20], 7);
     });
 }

@@ -11,7 +11,7 @@ const DISK: &str = "sys/bus/pci/devices/0000:01:00.0";
 const CPUFREQ: &str = "sys/devices/system/cpu/cpu2/cpufreq";
 
 /// Each file, with its text on a well-tuned host and on a neglected one.
-fn host(place: &Place, is_tuned: bool) {
+fn host(place: &ServeSandbox, is_tuned: bool) {
     let files: &[(&str, &str, &str)] = &[
         (
             "proc/self/status",
@@ -76,6 +76,11 @@ fn host(place: &Place, is_tuned: bool) {
         )
         .unwrap();
     }
+    if is_tuned {
+        place.run(
+            "mkdir -p sys/class/misc/ublk-control; echo 10:120 >sys/class/misc/ublk-control/dev",
+        );
+    }
     let driver = if is_tuned {
         "../uio_pci_generic"
     } else {
@@ -86,7 +91,7 @@ fn host(place: &Place, is_tuned: bool) {
 
 #[test]
 fn a_tuned_host_has_no_findings() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     host(&place, true);
     let report = place.run("\"$RMI\" doctor --root . --cores 2-3 --json");
     assert_mentions(&report, &["GID 3 is 192.0.2.1", "uio_pci_generic"]);
@@ -103,7 +108,7 @@ fn a_tuned_host_has_no_findings() {
 
 #[test]
 fn a_neglected_host_gets_a_fix_for_each_finding_and_is_left_alone() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     host(&place, false);
     let contents = || place.run("find . -type f | sort | xargs tail");
     let (before, output) = (
@@ -124,6 +129,7 @@ fn a_neglected_host_gets_a_fix_for_each_finding_and_is_left_alone() {
             "ulimit -l unlimited",
             "sysctl -w vm.max_map_count",
             "kernel.io_uring_disabled=0",
+            "modprobe ublk_drv",
             "0000:01:00.0 (nvme)",
             "mlx5_0 port 1: it has no routable",
         ],
@@ -132,7 +138,7 @@ fn a_neglected_host_gets_a_fix_for_each_finding_and_is_left_alone() {
 
 #[test]
 fn this_host_is_checked_and_a_folder_that_is_none_is_refused() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     assert_mentions(
         &place.run("\"$RMI\" doctor"),
         &["allowed CPUs", "io_uring", "features"],

@@ -11,7 +11,7 @@ use crate::served::*;
 
 const SERVE: &str = "$SERVE --memory 1M $NBD";
 
-fn refusal(place: &Place, command: &str) -> String {
+fn refusal(place: &ServeSandbox, command: &str) -> String {
     let output = place.try_run(&format!("\"$RMI\" {command}"));
     assert!(!output.status.success());
     String::from_utf8(output.stderr).unwrap()
@@ -19,7 +19,7 @@ fn refusal(place: &Place, command: &str) -> String {
 
 #[test]
 fn a_server_is_dumped_by_its_id_alone_and_on_sigquit() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     assert_mentions(
         &refusal(&place, "dump"),
         &["no process has a control socket", "ControlSocket::open"],
@@ -33,7 +33,7 @@ fn a_server_is_dumped_by_its_id_alone_and_on_sigquit() {
     let (id, _client) = (server.child.id(), server.client());
     assert_mentions(
         &place.run("\"$RMI\" dump"),
-        &["thread(s)", "parked in", "serve.rs"],
+        &["thread(s)", "parked in", "serve/mod.rs"],
     );
     let dump: Value =
         serde_json::from_str(&place.run(&format!("\"$RMI\" dump {id} --json"))).unwrap();
@@ -59,7 +59,7 @@ fn a_server_is_dumped_by_its_id_alone_and_on_sigquit() {
 
 #[test]
 fn a_killed_servers_socket_is_swept_and_an_open_folder_is_refused() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     place.serve(SERVE).end(Signal::KILL);
     assert_mentions(&refusal(&place, "dump"), &["no process has"]);
     place.serve(SERVE).stop();
@@ -72,7 +72,7 @@ fn a_killed_servers_socket_is_swept_and_an_open_folder_is_refused() {
 
 #[test]
 fn top_prints_tables_json_and_prometheus_and_draws_on_a_terminal() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut server = place.serve(SERVE);
     let _client = server.client();
     assert_mentions(

@@ -28,7 +28,7 @@ fn open_to_all(path: &std::path::Path) {
 #[test]
 #[ignore = "needs root; scripts/test runs it"]
 fn needs_root_to_see_other_users_refused_until_they_are_allowed() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     open_to_all(place.socket().parent().unwrap());
     for address in ["--nbd 0", "$NBD"] {
         for (option, expected) in [
@@ -52,7 +52,7 @@ fn needs_root_to_see_other_users_refused_until_they_are_allowed() {
 #[test]
 #[ignore = "needs root; scripts/test runs it"]
 fn needs_root_to_see_a_users_server_admit_that_user_and_root() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     // The capability only lets it reach the program, wherever that was built.
     let become_friend = format!(
         "setpriv --reuid {FRIEND} --inh-caps +dac_read_search --ambient-caps +dac_read_search"
@@ -67,7 +67,7 @@ fn needs_root_to_see_a_users_server_admit_that_user_and_root() {
 #[test]
 #[ignore = "needs root; scripts/test runs it"]
 fn needs_root_to_see_users_outside_the_namespace_not_taken_for_nobody() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let serve = r#""$RMI" serve --memory 1M --nbd 0"#;
     let server = place.serve(&format!("exec unshare -Ur {serve} --allow-user 65534"));
     assert_eq!([0, STRANGER].map(|uid| admits(&server, uid)), [true, false]);
@@ -79,7 +79,7 @@ fn needs_root_to_see_users_outside_the_namespace_not_taken_for_nobody() {
 #[test]
 #[ignore = "needs user and network namespaces; scripts/test runs it"]
 fn needs_network_of_its_own_to_listen_beyond_loopback_only_when_told() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let serve = r#"exec unshare -Urn "$RMI" serve --file disk --size 1M --nbd 0.0.0.0:0"#;
     let refused = place.try_run(serve);
     let said = String::from_utf8_lossy(&refused.stderr);

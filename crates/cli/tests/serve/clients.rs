@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::served::*;
 
 /// Runs `test` on memory and on files, over both families, with and without io_uring.
-fn on_each_disk(test: impl Fn(&Place, &str) + Sync) {
+fn on_each_disk(test: impl Fn(&ServeSandbox, &str) + Sync) {
     for (arguments, forbidden) in [
         ("--memory 32M --nbd 127.0.0.1:0", None),
         ("--file disk --size 32M $NBD", None),
@@ -16,7 +16,7 @@ fn on_each_disk(test: impl Fn(&Place, &str) + Sync) {
             Some(libc::SYS_io_uring_setup),
         ),
     ] {
-        let place = Place::new();
+        let place = ServeSandbox::new();
         let mut server = confined(forbidden.as_slice(), || {
             place.serve(&format!("$SERVE {arguments}"))
         });
@@ -34,7 +34,7 @@ fn on_each_disk(test: impl Fn(&Place, &str) + Sync) {
 #[test]
 #[ignore = "needs libnbd's tools; scripts/test runs it"]
 fn needs_nbdinfo_which_sees_what_is_offered() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     for (flag, is_writable) in [("", true), ("--read-only", false)] {
         let mut server = place.serve(&format!("$SERVE --memory 64M --block-size 4K $NBD {flag}"));
         let listed = place.run(&format!("nbdinfo --list --json '{}'", server.uri));
@@ -91,7 +91,7 @@ fn needs_qemu_whose_images_and_commands_work() {
 #[test]
 #[ignore = "needs QEMU's tools; scripts/test runs it"]
 fn needs_qemu_which_keeps_off_a_served_file_and_the_reverse() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut server = place.serve("$SERVE --file disk --size 1M $NBD");
     let refused = place.try_run("qemu-io -f raw disk -c 'write 0 512'");
     assert_mentions(&String::from_utf8_lossy(&refused.stderr), &["lock"]);

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::served::*;
 
 #[track_caller]
-pub fn assert_refused(place: &Place, arguments: &str, status: i32, text: &str) {
+pub fn assert_refused(place: &ServeSandbox, arguments: &str, status: i32, text: &str) {
     let output = place.try_run(&format!("$SERVE {arguments}"));
     assert_mentions(&String::from_utf8_lossy(&output.stderr), &[text]);
     assert_eq!(
@@ -21,7 +21,7 @@ pub fn assert_refused(place: &Place, arguments: &str, status: i32, text: &str) {
 
 #[test]
 fn it_prints_its_uri_and_each_signal_stops_it_cleanly() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
         let mut server = place.serve(r#"exec env --default-signal "$RMI" serve --memory 64M $NBD"#);
         assert_eq!(
@@ -43,7 +43,7 @@ fn it_prints_its_uri_and_each_signal_stops_it_cleanly() {
 
 #[test]
 fn a_second_signal_ends_it_at_once() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut server = place.serve("$SERVE --memory 64M $NBD");
     let mut client = server.client();
     client.send(&request(READ, 1, 0, 32 << 20));
@@ -55,7 +55,7 @@ fn a_second_signal_ends_it_at_once() {
 
 #[test]
 fn a_bare_port_is_on_loopback_and_json_describes_the_disk() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let server = place.serve("$SERVE --memory 1MiB --nbd 0 --read-only --json");
     let json: serde_json::Value = serde_json::from_str(&server.uri).unwrap();
     assert_eq!(
@@ -79,7 +79,7 @@ fn a_bare_port_is_on_loopback_and_json_describes_the_disk() {
 
 #[test]
 fn an_existing_file_is_served_whole_and_never_resized() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     fs::write(place.path("disk"), "precious").unwrap();
     assert_refused(
         &place,
@@ -102,7 +102,7 @@ fn an_existing_file_is_served_whole_and_never_resized() {
 
 #[test]
 fn two_servers_share_a_file_only_to_read_it() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut writer = place.serve("$SERVE --file disk --size 1M $NBD");
     assert_refused(&place, "--file disk --nbd 0", 1, "another server");
     assert_refused(
@@ -129,7 +129,7 @@ fn two_servers_share_a_file_only_to_read_it() {
 
 #[test]
 fn bad_arguments_say_what_to_do() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     for (arguments, status, text) in [
         ("$NBD", 2, "--memory"),
         ("--memory 1M --file disk $NBD", 2, "cannot be used with"),
@@ -162,10 +162,10 @@ fn bad_arguments_say_what_to_do() {
 
 #[test]
 fn under_nohup_a_hangup_is_ignored() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut server = place.serve("trap '' HUP; $SERVE --memory 1000 $NBD");
     server.signal(Signal::HUP);
     (0..20).for_each(|_| assert_eq!(server.client().write(0, b"x"), 0));
     server.stop();
-    assert_mentions(&server.log(), &["multiple of 512"]);
+    assert_eq!(server.log(), "");
 }

@@ -50,7 +50,7 @@ fn write_until(server: &Served, signal: Signal, round: u64) -> Vec<u64> {
 
 #[test]
 fn every_acknowledged_write_is_in_the_file_after_a_kill_or_a_stop() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     for round in 1..=12 {
         let signal = if round % 3 == 0 {
             Signal::TERM
@@ -77,7 +77,7 @@ fn every_acknowledged_write_is_in_the_file_after_a_kill_or_a_stop() {
 
 #[test]
 fn a_flush_or_fua_is_answered_with_the_outcome_of_the_kernels_sync() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     for (command, len) in [
         (FLUSH, 0),
         (WRITE | FUA, 512),
@@ -98,7 +98,7 @@ fn a_flush_or_fua_is_answered_with_the_outcome_of_the_kernels_sync() {
 #[ignore = "needs Linux 6.5 and a local disk; scripts/test runs it"]
 fn needs_cachestat_to_see_no_dirty_page_after_a_flush_fua_or_a_stop() {
     for forbidden in [None, Some(SYS_io_uring_setup)] {
-        let place = Place::new();
+        let place = ServeSandbox::new();
         let mut server = confined(forbidden.as_slice(), || place.serve(SERVE));
         let (mut client, mut other) = (server.client(), server.client());
         let (file, bytes) = (File::open(place.path("disk")).unwrap(), vec![1; 4 << 20]);

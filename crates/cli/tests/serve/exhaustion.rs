@@ -31,7 +31,7 @@ fn fill_up(server: &Served) -> Client {
 #[test]
 #[ignore = "needs user namespaces; scripts/test runs it"]
 fn needs_namespace_for_a_full_disk_that_fails_only_its_writes() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let inside = "mount -t tmpfs -o size=1M none small && $SERVE --file small/disk --size 8M $NBD";
     let mut server = place.serve(&format!("mkdir small; exec unshare -Urm sh -c '{inside}'"));
     let mut client = fill_up(&server);
@@ -50,7 +50,7 @@ fn needs_namespace_for_a_full_disk_that_fails_only_its_writes() {
 #[test]
 fn a_limit_on_file_size_fails_only_the_writes_past_it() {
     for forbidden in [None, Some(libc::SYS_io_uring_setup)] {
-        let place = Place::new();
+        let place = ServeSandbox::new();
         let script = "truncate -s 8M disk; ulimit -f 2048; $SERVE --file disk $NBD";
         let mut server =
             rmi_testkit::kernel::confined(forbidden.as_slice(), || place.serve(script));
@@ -68,7 +68,7 @@ fn without_descriptors_new_clients_are_refused_and_the_others_are_served() {
 }
 
 fn run_out_of_descriptors(address: &str) {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let cores = two_cores();
     let mut server = place.serve(&format!(
         "ulimit -n 40; $SERVE --file disk --size 1M --cores {cores} {address}"
@@ -89,7 +89,7 @@ fn run_out_of_descriptors(address: &str) {
 
 #[test]
 fn under_any_limit_on_address_space_it_serves_or_exits_and_says_why() {
-    let (place, cores) = (Place::new(), two_cores());
+    let (place, cores) = (ServeSandbox::new(), two_cores());
     let serves_within = |mebibytes: u32| {
         let script = format!(
             "ulimit -v {}; exec '{RMI}' serve --memory 64M --nbd 0 --cores {cores}",
@@ -145,7 +145,7 @@ fn under_any_limit_on_address_space_it_serves_or_exits_and_says_why() {
 
 #[test]
 fn clients_that_never_read_cannot_take_more_than_the_stated_memory() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut server = place.serve("$SERVE --memory 1G $NBD");
     // Together they ask for 128 GiB.
     let deaf = Vec::from_iter((0..16).map(|_| {

@@ -14,7 +14,7 @@ const QCOW2: &[u8] = b"QFI\xfb\0\0\0\x03";
 #[test]
 #[ignore = "needs QEMU's tools; scripts/test runs it"]
 fn needs_qemu_whose_images_are_refused_unless_they_are_called_raw() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let create = |format| format!("qemu-img create -f {format} image 1M");
     for (script, name) in [
         (create("qcow"), "a qcow image"),
@@ -42,7 +42,7 @@ fn needs_qemu_whose_images_are_refused_unless_they_are_called_raw() {
 #[test]
 fn a_header_from_a_client_leaves_the_disk_servable_after_a_kill() {
     for forbidden in [None, Some(libc::SYS_fsetxattr)] {
-        let place = Place::new();
+        let place = ServeSandbox::new();
         let script = "export XDG_STATE_HOME=$PWD/state; $SERVE --file disk --size 1M $NBD";
         let serve = || confined(forbidden.as_slice(), || place.serve(script));
         let mut server = serve();
@@ -57,7 +57,7 @@ fn a_header_from_a_client_leaves_the_disk_servable_after_a_kill() {
 
 #[test]
 fn a_header_that_cannot_be_recorded_is_not_written() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     fs::write(place.path("state"), "not a folder").unwrap();
     let script = "export XDG_STATE_HOME=$PWD/state; $SERVE --file disk --size 1M $NBD";
     let mut server = confined(&[libc::SYS_fsetxattr], || place.serve(script));
@@ -70,7 +70,7 @@ fn a_header_that_cannot_be_recorded_is_not_written() {
 #[test]
 #[ignore = "needs root and a loop device; scripts/test runs it"]
 fn needs_loop_device_to_refuse_a_mounted_image_and_remember_a_raw_device() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     // The mount, and with it the loop device, ends with the namespace.
     let inside = r#"mount -o loop disk in; exec "$RMI" serve --file disk $NBD"#;
     let refused = place.try_run(&format!(
@@ -95,7 +95,7 @@ fn needs_loop_device_to_refuse_a_mounted_image_and_remember_a_raw_device() {
 #[test]
 fn a_truncated_or_deleted_file_fails_its_clients_and_the_stop() {
     for (mishap, text) in [("truncate -s 4K disk", "truncated"), ("rm disk", "deleted")] {
-        let place = Place::new();
+        let place = ServeSandbox::new();
         let mut server = place.serve("$SERVE --file disk --size 1M $NBD");
         let mut client = server.client();
         assert_eq!(client.write(8192, b"precious"), 0);

@@ -9,22 +9,26 @@ pub use rmi_testkit::process::{Served, assert_mentions};
 
 pub const RMI: &str = env!("CARGO_BIN_EXE_rmi");
 
-pub struct Place(process::Place);
+pub struct ServeSandbox(process::Sandbox);
 
-impl Place {
+impl ServeSandbox {
     pub fn new() -> Self {
         Self::with_limit(Duration::from_secs(60))
     }
 
     pub fn with_limit(limit: Duration) -> Self {
-        Self(process::Place::new(env!("CARGO_TARGET_TMPDIR"), RMI, limit))
+        Self(process::Sandbox::new(
+            env!("CARGO_TARGET_TMPDIR"),
+            RMI,
+            limit,
+        ))
     }
 }
 
-impl Deref for Place {
-    type Target = process::Place;
+impl Deref for ServeSandbox {
+    type Target = process::Sandbox;
 
-    fn deref(&self) -> &process::Place {
+    fn deref(&self) -> &process::Sandbox {
         &self.0
     }
 }

@@ -13,7 +13,7 @@ pub fn malloc() -> Value {
 
 #[test]
 fn a_target_is_identified_and_benchmarked_and_stops_on_sigterm() {
-    let (place, port) = (Place::new(), free_port());
+    let (place, port) = (ServeSandbox::new(), free_port());
     fs::write(place.path("target.json"), nvme_tcp_config(&malloc(), port)).unwrap();
     let mut target = place.serve(&format!(
         "exec \"$RMI\" target --json target.json -r rpc -s 1024 {}",
@@ -56,8 +56,34 @@ fn a_target_is_identified_and_benchmarked_and_stops_on_sigterm() {
 }
 
 #[test]
+fn a_vhost_socket_is_made_in_its_folder_and_is_removed_at_the_stop() {
+    let place = ServeSandbox::new();
+    let controller = json!({ "method": "vhost_create_blk_controller", "params": { "ctrlr": "vm", "dev_name": "disk" } });
+    let config = json!({ "subsystems": [
+        { "subsystem": "bdev", "config": [malloc()] },
+        { "subsystem": "vhost_blk", "config": [controller] },
+    ] });
+    fs::write(place.path("target.json"), config.to_string()).unwrap();
+    let command = format!("\"$RMI\" target -c target.json -r rpc {}", on_one_core());
+    for folder in ["absent", "target.json"] {
+        let output = place.try_run(&format!("{command} -S {folder}"));
+        assert_mentions(
+            &String::from_utf8_lossy(&output.stderr),
+            &["vhost sockets", folder],
+        );
+    }
+    let mut target = place.serve(&format!("exec {command} -S \"$SOCKETS\""));
+    assert_eq!(
+        place.run("stat -c '%F %a' \"$SOCKETS/vm\"").trim(),
+        "socket 600"
+    );
+    target.stop();
+    place.run("[ ! -e \"$SOCKETS/vm\" ]");
+}
+
+#[test]
 fn bad_arguments_and_files_are_named_and_left_alone() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     fs::write(place.path("bad.json"), "{\n  \"subsystem\": []\n}").unwrap();
     for (arguments, status, text) in [
         (
@@ -84,7 +110,7 @@ fn bad_arguments_and_files_are_named_and_left_alone() {
 
 #[test]
 fn an_ordinary_user_gets_no_huge_mode_and_is_told() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     // That user may not be able to reach the build.
     let script = r#"folder=$(dirname "${NBD#*:}"); cp "$RMI" "$folder"; chmod 777 "$folder"; cd "$folder"
         [ "$(id -u)" != 0 ] || as="setpriv --reuid 65534 --regid 65534 --clear-groups"
@@ -96,7 +122,7 @@ fn an_ordinary_user_gets_no_huge_mode_and_is_told() {
 
 #[test]
 fn bench_power_measures_a_target_under_both_schedulers() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let cores = format!("--cores {}", cpus()[0]);
     let report = place.run(&format!(
         "\"$RMI\" bench power {cores} -q 2,4 --rounds 1 -t 0.1 --period 10 --json"

@@ -25,7 +25,7 @@ fn target() -> String {
 
 #[test]
 fn a_file_from_windows_works_or_its_encoding_is_named() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let text = format!("\u{FEFF}{}", config().replace('\n', "\r\n"));
     fs::write(place.path("t.json"), &text).unwrap();
     place.serve(&target()).stop();
@@ -54,7 +54,7 @@ fn a_misspelt_key_at_any_depth_fails_with_its_place() {
             "`load_limitx`",
         ),
     ] {
-        let place = Place::new();
+        let place = ServeSandbox::new();
         let text = config().replace(&format!("\"{key}\""), &format!("\"{key}x\""));
         fs::write(place.path("t.json"), text).unwrap();
         let output = place.try_run(&target());

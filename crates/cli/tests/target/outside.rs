@@ -10,7 +10,7 @@ use crate::{NQN, cpus, free_port, nvme_tcp_config, on_one_core};
 
 const RPC: &str = "spdk-rpc -s rpc";
 
-fn start(place: &Place, arguments: &str) -> Served {
+fn start(place: &ServeSandbox, arguments: &str) -> Served {
     place.serve(&format!(
         "exec \"$RMI_OUTSIDE_TARGET\" -r rpc {} {arguments}",
         on_one_core()
@@ -25,14 +25,15 @@ fn create(path: &str) -> serde_json::Value {
 #[ignore = "needs the outside target and SPDK's tools; scripts/test runs it"]
 fn needs_tools_to_create_write_save_restart_and_read() {
     let (place, nvme_port, iscsi_port) = (
-        Place::with_limit(Duration::from_secs(180)),
+        ServeSandbox::with_limit(Duration::from_secs(180)),
         free_port(),
         free_port(),
     );
     let mut target = start(&place, "");
     let ours = json!({ "subsystem": "bdev", "config": [create("disk.img")] });
-    let uuid =
-        |place: &Place| place.run(&format!("{RPC} bdev_get_bdevs -b disk | grep '\"uuid\"'"));
+    let uuid = |place: &ServeSandbox| {
+        place.run(&format!("{RPC} bdev_get_bdevs -b disk | grep '\"uuid\"'"))
+    };
     place.run(&format!(
         "echo '{ours}' | {RPC} load_subsystem_config
          {RPC} framework_wait_init
@@ -86,7 +87,7 @@ fn needs_tools_to_create_write_save_restart_and_read() {
 #[test]
 #[ignore = "needs the outside target and the guest; scripts/test runs it"]
 fn needs_guest_for_the_kernels_initiator_with_ext4_and_fio() {
-    let place = Place::with_limit(Duration::from_secs(600));
+    let place = ServeSandbox::with_limit(Duration::from_secs(600));
     fs::write(
         place.path("target.json"),
         nvme_tcp_config(&create("/run/disk.img"), 4420),

@@ -14,7 +14,7 @@ use crate::{NQN, cpus, free_port, nvme_tcp_config};
 const RPC: &str = "spdk-rpc -s rpc";
 
 /// With an NVMe/TCP target on up to two CPUs.
-fn arguments(place: &Place) -> String {
+fn arguments(place: &ServeSandbox) -> String {
     fs::write(
         place.path("target.json"),
         nvme_tcp_config(&malloc(), free_port()),
@@ -24,7 +24,7 @@ fn arguments(place: &Place) -> String {
     format!("-c target.json -r rpc -m '[{cpus}]' -u --no-huge -s 1024")
 }
 
-fn ask(place: &Place, call: &str) -> Value {
+fn ask(place: &ServeSandbox, call: &str) -> Value {
     let text = place.run(&format!("{RPC} {call}"));
     serde_json::from_str(&text).unwrap_or(Value::String(text))
 }
@@ -55,7 +55,10 @@ fn shape(value: &Value, path: &str, paths: &mut BTreeSet<String>) {
 
 /// Takes a target from `--wait-for-rpc` to its end.
 fn shapes_of(program: &str) -> BTreeSet<String> {
-    let (place, mut paths) = (Place::with_limit(Duration::from_secs(180)), BTreeSet::new());
+    let (place, mut paths) = (
+        ServeSandbox::with_limit(Duration::from_secs(180)),
+        BTreeSet::new(),
+    );
     let mut target = place.serve(&format!(
         "echo; exec {program} --wait-for-rpc {} >out",
         arguments(&place)
@@ -135,7 +138,7 @@ fn needs_tools_to_compare_the_replies_with_spdk_tgts() {
 #[test]
 #[ignore = "needs SPDK's tools; scripts/test runs it"]
 fn needs_tools_to_show_every_tab_of_spdk_top() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let mut target = place.serve(&format!(
         "exec \"$RMI\" target --scheduler dynamic --no-governor {}",
         arguments(&place)
@@ -160,7 +163,7 @@ fn needs_tools_to_show_every_tab_of_spdk_top() {
 #[test]
 #[ignore = "needs SPDK's tools; scripts/test runs it"]
 fn needs_tools_to_save_and_load_the_scheduler() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let start = |options: &str| {
         place.serve(&format!(
             "exec \"$RMI\" target -r rpc -u --no-huge --no-governor {options}"
@@ -195,7 +198,7 @@ fn needs_tools_to_save_and_load_the_scheduler() {
 #[test]
 #[ignore = "needs SPDK's tools; scripts/test runs it"]
 fn needs_tools_to_end_a_target_that_waits_or_whose_start_fails() {
-    let place = Place::new();
+    let place = ServeSandbox::new();
     let start =
         || place.serve("exec \"$RMI\" target -c bad.json -r rpc -u --no-huge --nap --wait-for-rpc");
     let config = json!([{ "method": "bdev_malloc_create", "params": { "num_blocks": 64, "block_size": 500 } }]);
@@ -218,7 +221,7 @@ fn needs_tools_to_end_a_target_that_waits_or_whose_start_fails() {
 #[test]
 #[ignore = "needs SPDK's tools; scripts/test runs it"]
 fn needs_tools_to_load_what_spdk_tgt_saves_and_to_refuse_a_misspelt_key_from_rpc_py() {
-    let place = Place::with_limit(Duration::from_secs(120));
+    let place = ServeSandbox::with_limit(Duration::from_secs(120));
     let arguments = arguments(&place);
     let mut theirs = place.serve(&format!(
         "echo; exec spdk_tgt --disable-cpumask-locks {arguments} >out"

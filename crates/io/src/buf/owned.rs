@@ -30,7 +30,7 @@ pub struct IoBuf {
 
 // SAFETY: the buffer alone may use its block's bytes, as a `Vec` does.
 unsafe impl Send for IoBuf {}
-// SAFETY: the same, and a shared buffer only reads.
+// SAFETY: a shared buffer only reads its bytes, and nothing else writes them.
 unsafe impl Sync for IoBuf {}
 
 impl panic::UnwindSafe for IoBuf {}
@@ -102,7 +102,7 @@ impl IoBuf {
     /// Like [`bufs`](Self::bufs), to be read into.
     #[inline]
     pub fn bufs_mut(&mut self) -> BufsMut<'_> {
-        // SAFETY: as in `deref_mut`. The result borrows the whole buffer.
+        // SAFETY: the bytes are initialised, and are this buffer's alone. The result borrows the whole buffer.
         let bytes = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) };
         BufsMut::from(bytes).within(self.region())
     }
@@ -132,7 +132,7 @@ impl Deref for IoBuf {
 impl DerefMut for IoBuf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and no other block has these bytes.
+        // SAFETY: the bytes are initialised and mapped, and no other block has them.
         unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }

@@ -47,7 +47,7 @@ std::thread_local!(static CACHE: RefCell<Cache> = RefCell::default());
 /// Other OS threads have no cache, since there may be hundreds of them.
 #[inline]
 fn with_cache<R>(size: usize, f: impl FnOnce(&mut Vec<Block>) -> Option<R>) -> Option<R> {
-    if size >= CACHED_BYTES || rmi_runtime::raw::is_os_thread() {
+    if size >= CACHED_BYTES || rmi_runtime::raw::waiting::is_os_thread() {
         return None;
     }
     let with = |cache: &RefCell<Cache>| f(&mut cache.borrow_mut().0[index_of(size)]);

@@ -44,7 +44,7 @@ struct Record {
 
 // SAFETY: a record never reads or writes the memory that it describes.
 unsafe impl Send for Record {}
-// SAFETY: the same.
+// SAFETY: a shared record gives only an address, a length and atomic keys.
 unsafe impl Sync for Record {}
 
 impl Record {
@@ -66,8 +66,9 @@ impl Record {
         offset.is_some_and(|offset| offset + bytes.len() <= self.len)
     }
 
+    #[inline]
     fn key(&self, slot: usize) -> Option<u64> {
-        Some(self.keys[slot].load(Acquire)).filter(|&key| key != NO_KEY)
+        Some(self.keys[slot % MOST_DOMAINS].load(Acquire)).filter(|&key| key != NO_KEY)
     }
 }
 

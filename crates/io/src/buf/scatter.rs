@@ -95,8 +95,8 @@ impl<'a> Bufs<'a> {
     /// The bytes, if they are in one segment.
     #[inline]
     pub fn as_slice(&self) -> Option<&'a [u8]> {
-        let first = self.iter().next().unwrap_or_default();
-        (first.len() == self.len()).then_some(first)
+        // SAFETY: the bytes are initialised and unchanging during `'a`.
+        self.0.only().map(|segment| unsafe { &*segment })
     }
 
     /// The first `mid` bytes, and the rest.
@@ -198,9 +198,8 @@ impl<'a> BufsMut<'a> {
     /// The bytes, if they are in one segment.
     #[inline]
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
-        let len = self.len();
-        let first = self.iter_mut().next().unwrap_or_default();
-        (first.len() == len).then_some(first)
+        // SAFETY: the bytes are initialised and ours alone.
+        self.0.only().map(|segment| unsafe { &mut *segment })
     }
 
     /// The first `mid` bytes, and the rest.

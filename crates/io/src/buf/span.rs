@@ -22,7 +22,7 @@ pub(super) struct Span<'a> {
 
 // SAFETY: a span only reads iovecs that nothing changes during `'a`.
 unsafe impl Send for Span<'_> {}
-// SAFETY: the same.
+// SAFETY: a shared span gives only addresses, and never touches the bytes there.
 unsafe impl Sync for Span<'_> {}
 
 impl<'a> Span<'a> {
@@ -71,6 +71,16 @@ impl<'a> Span<'a> {
             ptr::slice_from_raw_parts_mut(start.wrapping_add(taken), self.head.len() - taken);
         self.len -= taken;
         Some(ptr::slice_from_raw_parts_mut(start, taken))
+    }
+
+    /// The bytes, if they are contiguous.
+    #[inline(always)]
+    pub(super) fn only(mut self) -> Option<*mut [u8]> {
+        let len = self.len;
+        if self.head.len() >= len {
+            return Some(ptr::slice_from_raw_parts_mut(self.head.cast(), len));
+        }
+        self.pop(len).filter(|first| first.len() == len)
     }
 
     #[inline]

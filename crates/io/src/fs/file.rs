@@ -7,14 +7,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, fs};
 
-use rmi_runtime::raw::{Flow, IoKind, count_io};
+use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
 use rmi_sync::Mutex;
 use rustix::fs::FallocateFlags;
 use smallvec::SmallVec;
 
 use super::OpenOptions;
 use super::operation::{MOST_SLICES, Operation};
-use crate::patience::{Direction, Timeouts};
+use crate::deadline::{Direction, Timeouts};
 use crate::{Bufs, BufsMut};
 
 /// An open file or device, as `std::fs::File` with `std::os::unix::fs::FileExt`.

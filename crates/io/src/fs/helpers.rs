@@ -5,12 +5,12 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 use std::{io, panic};
 
-use rmi_runtime::raw::{is_os_thread, spend};
+use rmi_runtime::raw::waiting::{is_os_thread, spend};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, ReadWriteFlags};
 
 use super::operation::{NO_POSITION, Operation};
-use crate::patience::{Direction, block_until_ready, check_cancellation, check_deadline};
+use crate::deadline::{Direction, block_until_ready, check_cancellation, check_deadline};
 
 /// Runs `f` on a helper thread and parks meanwhile, unless the caller is an OS thread itself.
 #[track_caller]

@@ -33,14 +33,15 @@
 
 mod attributes;
 pub(crate) mod batch;
-mod courtesy;
 mod cursor;
 mod file;
 pub(crate) mod helpers;
 mod operation;
 mod options;
 mod paths;
-mod ring;
+pub(crate) mod ring;
+pub(crate) mod volatile;
+mod worker_yield;
 
 pub use std::fs::{FileTimes, Metadata, Permissions, TryLockError};
 
@@ -51,6 +52,7 @@ pub use paths::{create_dir_all, metadata, read, read_to_string, remove_file, ren
 /// Whether files use io_uring on the caller's reactor, and not helper threads. It is false on an
 /// OS thread, and in a simulation. Never parks.
 pub fn uses_io_uring() -> bool {
-    use rmi_runtime::raw::{is_os_thread, sim::is_simulated};
+    use rmi_runtime::raw::simulation::is_simulated;
+    use rmi_runtime::raw::waiting::is_os_thread;
     !is_os_thread() && !is_simulated() && ring::Ring::if_allowed().is_some()
 }

@@ -4,14 +4,14 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use rmi_runtime::raw::sim::is_simulated;
-use rmi_runtime::raw::{Wait, assert_may_park, is_os_thread};
+use rmi_runtime::raw::simulation::is_simulated;
+use rmi_runtime::raw::waiting::{Wait, assert_may_park, is_os_thread};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::ring::Ring;
 use super::{batch, helpers};
-use crate::patience::check_cancellation;
+use crate::deadline::check_cancellation;
 
 /// The most segments in one call.
 pub(super) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;

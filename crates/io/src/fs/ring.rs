@@ -12,15 +12,13 @@ use std::{io, ptr};
 
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
+use rmi_runtime::Error;
 use rmi_runtime::poller::{Activity, Rest};
-use rmi_runtime::raw::{
-    Latch, Latched, LocalEvent, Wait, abort_on_unwind, wait_any, watched_token,
-};
-use rmi_runtime::{CancelToken, Error};
+use rmi_runtime::raw::waiting::{Completion, Wait, assert_may_park, watched_token};
 
 use super::batch;
-use super::courtesy::Courtesy;
 use super::operation::{NO_POSITION, Operation};
+use super::worker_yield::WorkerYield;
 use crate::driver::Driver;
 
 /// More than this in one turn are submitted early.
@@ -34,12 +32,10 @@ const COMPLETIONS_PER_TURN: usize = 256;
 const UNWATCHED: u64 = 0;
 
 /// Lives on the stack of the thread that waits for it. Its address is the entry's user data.
-struct Completion {
-    result: Cell<Option<i32>>,
-    /// For the wait that only the completion ends.
-    is_over: LocalEvent,
-    /// For the wait before that, which a deadline or a cancellation can end too.
-    is_over_in_time: Option<Latch>,
+#[derive(Default)]
+struct Request {
+    result: Cell<i32>,
+    completion: Completion,
 }
 
 pub(super) struct Ring {
@@ -47,7 +43,7 @@ pub(super) struct Ring {
     uring: RefCell<IoUring>,
     /// Entries that have been queued, and whose completions have not been taken.
     in_flight: Cell<usize>,
-    courtesy: Courtesy,
+    worker_yield: WorkerYield,
     has_warned: Cell<bool>,
 }
 
@@ -81,31 +77,27 @@ impl Ring {
         wait: &Wait,
     ) -> io::Result<usize> {
         let token = operation.is_cancellable().then(watched_token).flatten();
-        let completion = Completion {
-            result: Cell::new(None),
-            is_over: LocalEvent::default(),
-            is_over_in_time: (token.is_some() || wait.deadline().is_some()).then(|| Latch::new(())),
-        };
+        let request = Request::default();
         let may_need_worker = !matches!(operation, Operation::Read(..));
-        let address = ptr::from_ref(&completion).expose_provenance() as u64;
+        let address = ptr::from_ref(&request).expose_provenance() as u64;
         let entry = entry_for(fd, operation).user_data(address);
-        let mut is_aborted = false;
-        let call = || {
-            // SAFETY: the entry refers to `fd`, the operation's memory and the completion. This
-            // call neither returns nor unwinds before the completion has been taken (invariant 6),
-            // and a parked thread's stack stays in place (invariant 5).
-            unsafe { self.queue(&entry) };
-            is_aborted = !completion.comes_in_time(token.as_ref(), wait);
-            if is_aborted {
-                let abort = opcode::AsyncCancel::new(address).build();
-                // SAFETY: it refers to no memory. It cannot hit a later call at this address,
-                // since the kernel acts on it at submission, and takes entries in order.
-                unsafe { self.queue(&abort.user_data(UNWATCHED)) };
-            }
-            completion.is_over.wait(wait);
+        let abort = || {
+            let abort = opcode::AsyncCancel::new(address).build();
+            // SAFETY: it refers to no memory. It cannot hit a later call at this address, since the
+            // kernel acts on it at submission, and takes entries in order.
+            unsafe { self.queue(&abort.user_data(UNWATCHED)) };
+            true
         };
-        abort_on_unwind(|| self.courtesy.during(may_need_worker, call));
-        match completion.result.get().expect("the completion has come") {
+        let is_aborted = self.worker_yield.during(may_need_worker, || {
+            // SAFETY: the entry refers to `fd`, the operation's memory and the request. The wait
+            // neither returns nor unwinds before the completion has been taken (invariant 6), and a
+            // parked thread's stack stays in place (invariant 5).
+            unsafe { self.queue(&entry) };
+            !request
+                .completion
+                .wait_or_abort(wait, token.as_ref(), abort)
+        });
+        match request.result.get() {
             moved @ 0.. => Ok(moved as usize),
             error if is_aborted && matches!(-error, libc::ECANCELED | libc::EINTR) => {
                 Err(match token.is_some_and(|token| token.is_cancelled()) {
@@ -117,9 +109,31 @@ impl Ring {
         }
     }
 
+    /// Parks the calling thread until the kernel has finished with `entry`, which cannot be cancelled.
+    ///
+    /// # Safety
+    /// Whatever the kernel does for the entry is sound, if it has ended when this returns.
+    #[inline]
+    pub(super) unsafe fn perform(
+        &self,
+        entry: squeue::Entry,
+        may_need_worker: bool,
+        wait: &Wait,
+    ) -> i32 {
+        let request = Request::default();
+        let address = ptr::from_ref(&request).expose_provenance() as u64;
+        self.worker_yield.during(may_need_worker, || {
+            // SAFETY: the caller answers for the entry. The wait neither returns nor unwinds before the
+            // completion has been taken (invariant 6), and the request stays in place (invariant 5).
+            unsafe { self.queue(&entry.user_data(address)) };
+            request.completion.wait_or_abort(wait, None, || false);
+        });
+        request.result.get()
+    }
+
     /// # Safety
     /// Whatever the entry refers to stays valid until its completion has been taken. Its user data
-    /// is `UNWATCHED`, or the address of a `Completion`.
+    /// is `UNWATCHED`, or the address of a `Request`.
     #[inline]
     unsafe fn queue(&self, entry: &squeue::Entry) {
         // SAFETY: passed on from the caller.
@@ -155,18 +169,23 @@ impl Ring {
     }
 }
 
-impl Completion {
-    /// Parks until the completion, the deadline or the cancellation, if there can be either.
-    #[inline]
-    fn comes_in_time(&self, token: Option<&CancelToken>, wait: &Wait) -> bool {
-        let Some(latch) = &self.is_over_in_time else {
-            return true;
-        };
-        wait_any(2, wait, |enrolment| {
-            latch.enrol(enrolment, 0) && token.is_none_or(|token| token.enrol(enrolment, 1))
-        });
-        latch.is_set()
-    }
+/// Sends a command to the driver behind `fd`, on the ring of the caller's reactor. Parks until the
+/// answer, however long that takes.
+///
+/// # Safety
+/// Whatever the driver does for the command is sound, if it has ended when this returns.
+#[inline]
+pub unsafe fn driver_command(
+    fd: BorrowedFd<'_>,
+    code: u32,
+    bytes: [u8; 16],
+    wait: &Wait,
+) -> io::Result<u32> {
+    assert_may_park(wait);
+    let entry = opcode::UringCmd16::new(Fd(fd.as_raw_fd()), code).cmd(bytes);
+    // SAFETY: the caller gives the same promise.
+    let result = unsafe { Ring::get()?.perform(entry.build(), false, wait) };
+    u32::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))
 }
 
 #[inline]
@@ -238,7 +257,7 @@ impl Driver for Ring {
         Ok(Self {
             uring: RefCell::new(working_ring()?),
             in_flight: Cell::new(0),
-            courtesy: Courtesy::default(),
+            worker_yield: WorkerYield::default(),
             has_warned: Cell::new(false),
         })
     }
@@ -257,20 +276,19 @@ impl Driver for Ring {
         {
             has_worked = true;
             self.in_flight.set(self.in_flight.get() - 1);
-            let completion = ptr::with_exposed_provenance::<Completion>(entry.user_data() as usize);
-            // SAFETY: it is null or a completion whose thread is parked in `call`. That thread is
+            let request = ptr::with_exposed_provenance::<Request>(entry.user_data() as usize);
+            // SAFETY: it is null or a request whose thread is in `call` (invariant 6). That thread is
             // this reactor's, so it cannot go on before this poll has ended.
-            if let Some(completion) = unsafe { completion.as_ref() } {
-                completion.result.set(Some(entry.result()));
-                completion.is_over.set();
-                completion.is_over_in_time.iter().for_each(Latch::set);
+            if let Some(request) = unsafe { request.as_ref() } {
+                request.result.set(entry.result());
+                request.completion.complete();
             }
         }
         if has_worked {
             batch::begin_next();
             Activity::Busy
         } else {
-            self.courtesy.offer_core();
+            self.worker_yield.offer_core();
             Activity::Idle
         }
     }

@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
 
-use rmi_runtime::raw::{Flow, IoKind, count_io};
+use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
 use rustix::net::{AddressFamily, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType};
 
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -48,7 +48,7 @@ macro_rules! socket_methods {
             /// non-blocking. Never parks.
             pub fn from_std(socket: $std) -> std::io::Result<Self> {
                 use rustix::net::sockopt::{Timeout, socket_timeout};
-                use $crate::patience::Direction;
+                use $crate::deadline::Direction;
                 let source = $crate::readiness::Source::new(socket)?;
                 let timeouts = &source.settings.timeouts;
                 timeouts.set(Direction::Read, socket_timeout(&source.io, Timeout::Recv)?)?;

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rmi_runtime::CancelToken;
-use rmi_runtime::raw::spend;
+use rmi_runtime::raw::waiting::spend;
 
 use super::common::{connection_methods, socket_methods, unless_shut_down};
-use crate::patience::{Direction, check_cancellation, check_deadline};
+use crate::deadline::{Direction, check_cancellation, check_deadline};
 use crate::readiness::Source;
 
 /// A Unix datagram socket, as `std::os::unix::net::UnixDatagram`. Only sending and receiving park.

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{self, SocketAddr};
 use std::time::Duration;
 
-use rmi_runtime::raw::Wait;
+use rmi_runtime::raw::waiting::Wait;
 use rustix::io::Errno;
 use rustix::net::AddressFamily;
 
@@ -12,7 +12,7 @@ use super::ToSocketAddrs;
 use super::common::{
     BACKLOG, connection_methods, listener_methods, new_stream, socket_methods, stream_methods,
 };
-use crate::patience::{Direction, check_cancellation, check_timeout};
+use crate::deadline::{Direction, check_cancellation, check_timeout};
 use crate::readiness::Source;
 
 /// A listening TCP socket, as `std::net::TcpListener`.

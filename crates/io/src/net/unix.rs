@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix};
 use super::common::{
     BACKLOG, connection_methods, listener_methods, new_stream, socket_methods, stream_methods,
 };
-use crate::patience::{Direction, check_cancellation};
+use crate::deadline::{Direction, check_cancellation};
 use crate::readiness::Source;
 
 /// A listening Unix socket, as `std::os::unix::net::UnixListener`. Only accepting parks.

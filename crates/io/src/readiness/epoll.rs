@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLERR, EPOLLET, EPOLLHUP};
 use rmi_runtime::poller::{Activity, Rest};
-use rmi_runtime::raw::{Latched, Monitor, Wait, has_other_work, now, wait_any, watched_token};
+use rmi_runtime::raw::hosting::has_other_work;
+use rmi_runtime::raw::waiting::{Latched, Monitor, Wait, now, wait_any, watched_token};
 use rustix::event::{Timespec, epoll};
 
+use crate::deadline::Direction;
 use crate::driver::Driver;
-use crate::patience::Direction;
 
 /// Invariant 8.
 const EVENTS_PER_TURN: usize = 256;

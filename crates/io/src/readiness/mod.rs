@@ -10,11 +10,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use epoll::Epoll;
-use rmi_runtime::raw::sim::is_simulated;
-use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, is_os_thread, spend};
+use rmi_runtime::raw::simulation::is_simulated;
+use rmi_runtime::raw::waiting::{
+    Wait, assert_may_park, deadline_after, is_os_thread, note_failed_try, spend,
+};
 
+use crate::deadline::{Direction, Timeouts, block_until_ready, check_cancellation, check_deadline};
 use crate::driver::Driver;
-use crate::patience::{Direction, Timeouts, block_until_ready, check_cancellation, check_deadline};
+
+/// A full Unix socket raises no event when only its sending side is shut down. So a writer also tries again
+/// by the clock, at pauses that double.
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
 
 /// What the clones of a socket share, as std's do.
 #[derive(Default)]
@@ -103,12 +110,24 @@ impl<T: AsFd> Source<T> {
             spend(COST);
         }
         let mut deadline: Option<Option<Instant>> = None;
+        let mut retry_after = (direction == Direction::Write).then_some(FIRST_RETRY);
         loop {
             match attempt(&self.io) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock && !never_parks => {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && never_parks => {
+                    note_failed_try(self);
+                    return Err(error);
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     let deadline = *deadline.get_or_insert_with(|| deadline_after(timeout?));
-                    self.wait(direction, &wait.until(deadline))?;
+                    check_cancellation()?;
+                    check_deadline(deadline)?;
+                    let retry_at = retry_after.and_then(deadline_after);
+                    retry_after = retry_after.map(|time| LONGEST_RETRY.min(time * 2));
+                    self.wait(
+                        direction,
+                        &wait.until(deadline.into_iter().chain(retry_at).min()),
+                    )?;
                 }
                 outcome => return outcome,
             }
@@ -117,13 +136,14 @@ impl<T: AsFd> Source<T> {
 
     /// Parks until another attempt is worth making, which includes one after the deadline.
     fn wait(&self, direction: Direction, wait: &Wait) -> io::Result<()> {
-        check_cancellation()?;
-        check_deadline(wait.deadline())?;
         if is_simulated() {
             let message = "a socket cannot wait in a simulation, whose network is for rmi::rdma";
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         } else if is_os_thread() {
-            return block_until_ready(self.io.as_fd(), direction, wait.deadline());
+            return match block_until_ready(self.io.as_fd(), direction, wait.deadline()) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => Ok(()),
+                outcome => outcome,
+            };
         }
         assert_may_park(wait);
         Epoll::get()?.wait(self.io.as_fd().as_raw_fd(), self.id, direction, wait)

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::now;
+use rmi_runtime::raw::waiting::now;
 use rmi_runtime::{CancelToken, Class};
 use rmi_sync::queue::{self, Receiver, Sender, select};
 
@@ -175,8 +175,8 @@ impl Porch {
         if usize::from(path) >= MOST_PORTS || lane >= node.profile.terms(&profile).lanes {
             return self.answer(&mut handshake, Err(Error::refused("no such link")));
         }
-        let seat = match node.roster.admit(node, &profile, from, slot) {
-            Ok(seat) => seat,
+        let claim = match node.roster.admit(node, &profile, from, slot) {
+            Ok(claim) => claim,
             Err(error) => return self.answer(&mut handshake, Err(error)),
         };
         let (this, reactor) = (Arc::clone(self), slot.reactor(node.profile.reactors));
@@ -186,9 +186,9 @@ impl Porch {
                 .local_ip()
                 .and_then(|local| Draft::open(&this.node, path, local));
             let draft = match draft {
-                Ok(draft) => draft.aim(seat, &endpoint).map(|()| draft),
+                Ok(draft) => draft.aim(claim, &endpoint).map(|()| draft),
                 Err(why) => {
-                    seat.leave(why.clone());
+                    claim.leave(why.clone());
                     Err(why)
                 }
             };

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use rmi_io::raw::LocalUsers;
-use rmi_runtime::raw::sim;
+use rmi_runtime::raw::simulation;
 
 use super::Timed;
 use crate::{Error, NodeBuilder, Result};
@@ -15,7 +15,7 @@ pub(crate) struct Admission(Option<LocalUsers>);
 
 impl Admission {
     pub(crate) fn new(settings: &NodeBuilder) -> Result<Self> {
-        if settings.key.is_some() || settings.allows_anyone || sim::is_simulated() {
+        if settings.key.is_some() || settings.allows_anyone || simulation::is_simulated() {
             return Ok(Self(None));
         }
         let unclear = |_| {

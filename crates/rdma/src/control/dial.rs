@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rmi_runtime::CancelToken;
-use rmi_runtime::raw::{Wait, now};
+use rmi_runtime::raw::waiting::{Wait, now};
 
 use super::handshake::{Handshake, Intro, Purpose};
-use super::keeper::{Backoff, Keeper, SHORTEST_PAUSE};
+use super::reconnect::{Backoff, Reconnector, SHORTEST_PAUSE};
 use super::{Member, Profile, Timed, lock};
 use crate::node::Shared;
 use crate::wire::Endpoint;
@@ -71,7 +71,7 @@ pub(crate) fn connect(node: &Arc<Shared>, address: String, wait: Wait) -> Result
         let failures = lock(&member.state).failures;
         let paths = node.profile.paths(&profile, reached);
         let started = stop.as_ref().map_or(Ok(()), |stop| {
-            Keeper::start(&member, &address, paths.clone(), stop)
+            Reconnector::start(&member, &address, paths.clone(), stop)
         });
         let up = started.and_then(|()| wait_for_links(&member, failures, paths.len(), wait));
         if up.is_err() && stop.is_some() {
@@ -91,7 +91,7 @@ fn wait_for_links(member: &Member, earlier_failures: u64, paths: usize, wait: Wa
         let seen = member.changes.count();
         let state = lock(&member.state);
         let up = state
-            .seats
+            .claims
             .values()
             .filter(|taken| taken.info.is_some())
             .count();

@@ -1,6 +1,6 @@
 //! One peer's state: who it is, and which of its links are up.
 //!
-//! A link has a [`Seat`] from before its handshake until it breaks. Only one of two nodes dials at
+//! A link has a [`LinkClaim`] from before its handshake until it breaks. Only one of two nodes dials at
 //! a time, so that they have one link in each slot. If both do, the higher incarnation gives way.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use rmi_runtime::CancelToken;
-use rmi_runtime::raw::Wait;
+use rmi_runtime::raw::waiting::Wait;
 
 use super::{Profile, Slot, Terms, lock};
 use crate::engine::Command;
@@ -27,15 +27,15 @@ pub(crate) struct Member {
 pub(super) struct State {
     pub(super) profile: Profile,
     pub(super) address: SocketAddr,
-    pub(super) seats: BTreeMap<Slot, Taken>,
-    /// Whether this node dialed the links in `seats`.
+    pub(super) claims: BTreeMap<Slot, Taken>,
+    /// Whether this node dialed the links in `claims`.
     pub(super) are_dialed: bool,
     next_serial: u64,
     pub(super) is_up: bool,
     /// Cancelled while no link is up. The first link brings a new one.
     lost: CancelToken,
     /// Stops the thread that keeps the links up, if this node has one. With the address that it dials.
-    pub(super) keeper: Option<(CancelToken, SocketAddr)>,
+    pub(super) reconnector: Option<(CancelToken, SocketAddr)>,
     pub(super) last_failure: Option<Error>,
     /// Without those that pass by themselves.
     pub(super) failures: u64,
@@ -56,7 +56,7 @@ impl State {
     }
 
     pub(super) fn is_accepting(&self) -> bool {
-        !self.are_dialed && !self.seats.is_empty()
+        !self.are_dialed && !self.claims.is_empty()
     }
 
     pub(super) fn fail(&mut self, why: Error) {
@@ -77,12 +77,12 @@ impl Member {
         let state = Mutex::new(State {
             profile: profile.clone(),
             address,
-            seats: BTreeMap::new(),
+            claims: BTreeMap::new(),
             are_dialed: false,
             next_serial: 0,
             is_up: false,
             lost,
-            keeper: None,
+            reconnector: None,
             last_failure: None,
             failures: 0,
         });
@@ -120,7 +120,7 @@ impl Member {
 
     pub(crate) fn links(&self) -> Vec<LinkInfo> {
         lock(&self.state)
-            .seats
+            .claims
             .values()
             .filter_map(|taken| taken.info.clone())
             .collect()
@@ -154,7 +154,7 @@ impl Member {
 
     pub(crate) fn disconnect(self: &Arc<Self>) {
         self.change(|state| {
-            state.keeper.take().inspect(|(stop, _)| stop.cancel());
+            state.reconnector.take().inspect(|(stop, _)| stop.cancel());
             self.evict(state, "this node disconnected from it");
         });
     }
@@ -170,7 +170,10 @@ impl Member {
     }
 
     fn take_stock(self: &Arc<Self>, state: &mut State) {
-        let up = state.seats.iter().filter(|(_, taken)| taken.info.is_some());
+        let up = state
+            .claims
+            .iter()
+            .filter(|(_, taken)| taken.info.is_some());
         let lanes = BTreeSet::from_iter(up.map(|(slot, _)| slot.lane)).len();
         if lanes == 0 {
             state.lost.cancel();
@@ -196,14 +199,14 @@ impl Member {
         }
     }
 
-    /// Takes every seat away. The reactors then break the links.
+    /// Takes every claim away. The reactors then break the links.
     pub(super) fn evict(self: &Arc<Self>, state: &mut State, why: &str) {
-        if !std::mem::take(&mut state.seats).is_empty() {
+        if !std::mem::take(&mut state.claims).is_empty() {
             state.fail(Error::passing(why));
             self.node
                 .doorbells
                 .iter()
-                .for_each(|doorbell| doorbell.ring(Command::CheckSeats));
+                .for_each(|doorbell| doorbell.ring(Command::CheckClaims));
             self.take_stock(state);
         }
     }
@@ -224,20 +227,26 @@ impl Member {
     }
 
     /// Whoever had the slot loses it.
-    pub(super) fn seat(self: &Arc<Self>, state: &mut State, slot: Slot, is_dialed: bool) -> Seat {
+    pub(super) fn claim(
+        self: &Arc<Self>,
+        state: &mut State,
+        slot: Slot,
+        is_dialed: bool,
+    ) -> LinkClaim {
         state.next_serial += 1;
         state.are_dialed = is_dialed;
         let serial = state.next_serial;
         if state
-            .seats
+            .claims
             .insert(slot, Taken { serial, info: None })
             .is_some()
         {
             state.fail(Error::down("it made its link again"));
-            self.node.doorbells[slot.reactor(self.node.profile.reactors)].ring(Command::CheckSeats);
+            self.node.doorbells[slot.reactor(self.node.profile.reactors)]
+                .ring(Command::CheckClaims);
         }
         let terms = self.node.profile.terms(&state.profile);
-        Seat {
+        LinkClaim {
             member: Arc::clone(self),
             slot,
             terms,
@@ -248,8 +257,8 @@ impl Member {
     }
 }
 
-/// One link's place in its peer's state, until this is dropped.
-pub(crate) struct Seat {
+/// One link's entry in its peer's state, until this is dropped.
+pub(crate) struct LinkClaim {
     pub(crate) member: Arc<Member>,
     pub(crate) slot: Slot,
     pub(crate) terms: Terms,
@@ -258,10 +267,10 @@ pub(crate) struct Seat {
     failure: Option<Error>,
 }
 
-impl Seat {
+impl LinkClaim {
     fn taken<'a>(&self, state: &'a mut State) -> Option<&'a mut Taken> {
         state
-            .seats
+            .claims
             .get_mut(&self.slot)
             .filter(|taken| taken.serial == self.serial)
     }
@@ -270,7 +279,7 @@ impl Seat {
         self.taken(&mut lock(&self.member.state)).is_none()
     }
 
-    /// Returns the token of the peer's loss, or `None` if the seat has been taken away.
+    /// Returns the token of the peer's loss, or `None` if the claim has been taken away.
     pub(crate) fn mark_up(&self, info: LinkInfo) -> Option<CancelToken> {
         self.member.change(|state| {
             self.taken(state)?.info = Some(info);
@@ -284,13 +293,13 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for LinkClaim {
     fn drop(&mut self) {
         let why = self.failure.take().unwrap_or_else(Error::closed);
         self.member.change(|state| {
             if self.taken(state).is_some() {
                 tracing::debug!("no link to {} in {:?}: {why}", state.label(), self.slot);
-                state.seats.remove(&self.slot);
+                state.claims.remove(&self.slot);
                 state.fail(why);
             }
         });

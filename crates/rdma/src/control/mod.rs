@@ -7,10 +7,10 @@ mod accept;
 mod admission;
 pub(crate) mod dial;
 pub(crate) mod handshake;
-mod keeper;
 mod member;
 mod net;
 mod profile;
+mod reconnect;
 mod roster;
 mod timed;
 
@@ -18,9 +18,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use accept::Acceptor;
 pub(crate) use admission::Admission;
-pub(crate) use member::{Member, Seat};
+pub(crate) use member::{LinkClaim, Member};
 pub(crate) use profile::{Profile, Slot, Terms};
-use rmi_runtime::raw::{random_below, sim};
+use rmi_runtime::raw::simulation;
+use rmi_runtime::raw::simulation::random_below;
 pub(crate) use roster::Roster;
 pub(crate) use timed::Timed;
 
@@ -32,7 +33,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
-    if sim::is_simulated() {
+    if simulation::is_simulated() {
         return Ok(std::array::from_fn(|_| random_below(256) as u8));
     }
     let mut bytes = [0; N];

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rmi_io::net::{TcpListener, TcpStream, ToSocketAddrs};
-use rmi_runtime::raw::now;
+use rmi_runtime::raw::waiting::now;
 
 use crate::wire::Socket;
 use crate::wire::sim::network::{self, Network};

@@ -10,7 +10,7 @@ use rmi_runtime::CancelToken;
 use rmi_sync::queue::{self, Receiver, Sender};
 
 use super::member::State;
-use super::{Member, Profile, Seat, Slot, lock};
+use super::{LinkClaim, Member, Profile, Slot, lock};
 use crate::node::Shared;
 use crate::{Error, Event, Peer, Result};
 
@@ -44,7 +44,7 @@ fn check_namesake(state: &State, profile: &Profile, address: SocketAddr) -> Resu
         && state.address.ip() == address.ip();
     if known.incarnation == profile.incarnation
         || has_its_place
-        || state.seats.values().all(|taken| taken.info.is_none())
+        || state.claims.values().all(|taken| taken.info.is_none())
     {
         return Ok(());
     }
@@ -87,7 +87,7 @@ impl Members {
 }
 
 impl Roster {
-    /// Notes a node that this one has dialed. Gives a token for its keeper, unless it has one.
+    /// Notes a node that this one has dialed. Gives a token for its reconnector, unless it has one.
     pub(super) fn meet(
         &self,
         node: &Arc<Shared>,
@@ -95,26 +95,26 @@ impl Roster {
         address: SocketAddr,
     ) -> Result<(Arc<Member>, Option<CancelToken>)> {
         let member = lock(&self.members).find_or_add(node, profile, address)?;
-        let keeper = member.change(|state| {
+        let reconnector = member.change(|state| {
             check_namesake(state, profile, address)?;
             member.update(state, profile, address);
-            // A keeper that dials an address where the node no longer is, is replaced.
+            // A reconnector that dials an address where the node no longer is, is replaced.
             let is_useless = |(stop, dialed): &mut (CancelToken, SocketAddr)| {
                 stop.is_cancelled() || *dialed != address && !state.is_up
             };
             state
-                .keeper
+                .reconnector
                 .take_if(is_useless)
                 .inspect(|(stop, _)| stop.cancel());
-            Ok::<_, Error>(state.keeper.is_none().then(|| {
+            Ok::<_, Error>(state.reconnector.is_none().then(|| {
                 state
-                    .keeper
+                    .reconnector
                     .insert((node.closing.child(), address))
                     .0
                     .clone()
             }))
         })?;
-        Ok((member, keeper))
+        Ok((member, reconnector))
     }
 
     /// Notes who now answers at the address of `member`, whose links have all broken.
@@ -133,7 +133,7 @@ impl Roster {
         }
         // A nameless node that restarted and dialed this one first has been taken for a stranger.
         if let Some(double) = members.find(profile).filter(|it| !Arc::ptr_eq(it, member)) {
-            if lock(&double.state).keeper.is_some() {
+            if lock(&double.state).reconnector.is_some() {
                 return Err(Error::refused(format!(
                     "its address now belongs to the peer {}",
                     double.label()
@@ -147,25 +147,25 @@ impl Roster {
         })
     }
 
-    /// Gives a seat to a link that another node has dialed.
+    /// Gives a claim to a link that another node has dialed.
     pub(super) fn admit(
         &self,
         node: &Arc<Shared>,
         profile: &Profile,
         address: SocketAddr,
         slot: Slot,
-    ) -> Result<Seat> {
+    ) -> Result<LinkClaim> {
         let member = lock(&self.members).find_or_add(node, profile, address)?;
         member.change(|state| {
             check_namesake(state, profile, address)?;
             member.update(state, profile, address);
-            if state.are_dialed && !state.seats.is_empty() {
+            if state.are_dialed && !state.claims.is_empty() {
                 if node.profile.incarnation < profile.incarnation {
                     return Err(Error::passing(CROSSED));
                 }
                 member.evict(state, CROSSED);
             }
-            Ok(member.seat(state, slot, false))
+            Ok(member.claim(state, slot, false))
         })
     }
 

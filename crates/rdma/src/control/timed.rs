@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rmi_io::net::TcpStream;
-use rmi_runtime::raw::now;
+use rmi_runtime::raw::waiting::now;
 
 use super::net::Stream;
 use crate::wire::Socket;

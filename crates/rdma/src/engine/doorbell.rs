@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, fence};
 use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
-use rmi_runtime::raw::{Latch, Wait, now, sim};
+use rmi_runtime::raw::simulation;
+use rmi_runtime::raw::waiting::{Latch, Wait, now};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Address;
@@ -22,8 +23,8 @@ pub(crate) enum Command {
     Defer(Box<Job>),
     /// A good part of this tag's window has been received.
     Refund(Address, u16),
-    /// Some links have lost their seats.
-    CheckSeats,
+    /// Some links have lost their claims.
+    CheckClaims,
     Close,
 }
 
@@ -40,7 +41,7 @@ pub(crate) struct Doorbell {
 impl Doorbell {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let open = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let bell = (!sim::is_simulated()).then(open).transpose();
+        let bell = (!simulation::is_simulated()).then(open).transpose();
         Ok(Arc::new(Self {
             commands: SegQueue::new(),
             is_armed: AtomicBool::new(false),
@@ -62,7 +63,7 @@ impl Doorbell {
         if self.is_armed.load(Relaxed) && self.is_armed.swap(false, Relaxed) {
             match &self.bell {
                 Some(bell) => _ = rustix::io::write(bell, &1u64.to_ne_bytes()),
-                None => sim::poll_at(now()),
+                None => simulation::poll_at(now()),
             }
         }
     }

@@ -8,7 +8,7 @@ use super::operations::gone;
 use super::packet::{Header, Kind};
 use super::session::Session;
 use super::{Address, Engine, State};
-use crate::control::Seat;
+use crate::control::LinkClaim;
 use crate::node::Shared;
 use crate::wire::{Endpoint, Sink, Socket};
 use crate::{Error, LinkInfo, Result, Transport};
@@ -44,20 +44,20 @@ impl Draft {
         self.endpoint
     }
 
-    /// Readies the link to receive. A failure also goes to the seat.
-    pub(crate) fn aim(&self, seat: Seat, theirs: &Endpoint) -> Result<()> {
+    /// Readies the link to receive. A failure also goes to the claim.
+    pub(crate) fn aim(&self, claim: LinkClaim, theirs: &Endpoint) -> Result<()> {
         let is_verbs = self.engine.node.profile.transport == Transport::Verbs;
         let info = LinkInfo {
-            reactor: seat.slot.reactor(self.engine.node.profile.reactors),
-            peer_reactor: seat.slot.reactor(seat.terms.their_reactors),
-            port: seat.slot.path.into(),
+            reactor: claim.slot.reactor(self.engine.node.profile.reactors),
+            peer_reactor: claim.slot.reactor(claim.terms.their_reactors),
+            port: claim.slot.path.into(),
             mtu: is_verbs.then_some(self.endpoint.mtu.min(theirs.mtu).into()),
             gid_index: is_verbs.then_some(self.endpoint.gid_index),
         };
-        let timeout = seat.terms.timeout;
+        let timeout = claim.terms.timeout;
         self.step(|State { wire, links, .. }, address| {
             links.touch(address).ok_or_else(gone)?.session =
-                Some(Session::new(seat, info, theirs.port));
+                Some(Session::new(claim, info, theirs.port));
             wire.aim(address.link, theirs, timeout)
         })
     }
@@ -69,7 +69,7 @@ impl Draft {
                 .touch(address)
                 .and_then(|link| link.session.as_mut())
                 .ok_or_else(gone)?;
-            if session.seat.is_dialed {
+            if session.claim.is_dialed {
                 session.notes.push_back(Header::of(Kind::Probe));
             }
             wire.start(address.link, socket)

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use rmi_runtime::raw::{Monitor, Wait};
+use rmi_runtime::raw::waiting::{Monitor, Wait};
 
 use crate::Result;
 use crate::waiting::stand_in;

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use rmi_io::Bufs;
 
 use super::Address;
-use super::completion::Ticket;
 use super::credits::Credits;
 use super::gate::Charge;
 use super::outbound::Owner;
 use super::packet::{BODY_BYTES, Header, Kind};
 use super::session::{Ages, Phase, Session};
+use super::ticket::Ticket;
 use super::transfers::Transfers;
 use crate::Error;
 use crate::wire::{LinkId, PACKET_DEPTH, Wire};

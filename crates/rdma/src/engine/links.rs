@@ -212,16 +212,16 @@ impl Links {
         match (header.kind, session.phase == Phase::Probing) {
             (Kind::Probe, true) => {
                 let lost = session
-                    .seat
+                    .claim
                     .mark_up(session.info.clone())
                     .ok_or_else(|| Error::down("the link was replaced"))?;
                 session.phase = Phase::Up;
-                if !session.seat.is_dialed {
+                if !session.claim.is_dialed {
                     session.notes.push_back(Header::of(Kind::Probe));
                 }
                 let route = self
                     .routes
-                    .entry(session.seat.member.id)
+                    .entry(session.claim.member.id)
                     .or_insert_with(|| Route {
                         links: Vec::new(),
                         turn: 0,
@@ -292,14 +292,14 @@ impl Sink for Links {
         link.failure = Some(told);
         self.broken.push(id);
         let Some(session) = session else { return };
-        let peer = session.seat.member.id;
+        let peer = session.claim.member.id;
         if let Some(route) = self.routes.get_mut(&peer) {
             route.links.retain(|&other| other != id);
             if route.links.is_empty() {
                 self.routes.remove(&peer);
             }
         }
-        session.seat.leave(why);
+        session.claim.leave(why);
     }
 
     fn released(&mut self, id: LinkId) {

@@ -4,7 +4,6 @@
 //! credits allow, hands that to the wire in one batch, and takes the wire's news. A timed poller
 //! keeps the links alive.
 
-mod completion;
 mod credits;
 mod doorbell;
 mod draft;
@@ -16,6 +15,7 @@ mod operations;
 mod outbound;
 pub(crate) mod packet;
 mod session;
+mod ticket;
 mod transfers;
 
 use std::cell::RefCell;
@@ -26,7 +26,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
-use completion::Completion;
 pub(crate) use doorbell::{Command, Doorbell};
 pub(crate) use draft::Draft;
 pub(crate) use inbound::{Meter, Responder};
@@ -35,8 +34,9 @@ pub(crate) use operations::Target;
 use outbound::Owner;
 pub(crate) use packet::Status;
 use rmi_runtime::poller::{self, Activity, Poller, Rest};
-use rmi_runtime::raw::reactor_key;
+use rmi_runtime::raw::hosting::reactor_key;
 use session::{Phase, Surroundings};
+use ticket::Tickets;
 
 use crate::node::Shared;
 use crate::wire::{LinkId, Wire};
@@ -58,7 +58,7 @@ pub(crate) struct Engine {
     reactor_key: usize,
     /// `None` once the poller has gone. It is never borrowed across a park.
     state: RefCell<Option<State>>,
-    spare_completions: RefCell<Vec<Rc<Completion>>>,
+    spare_tickets: RefCell<Vec<Rc<Tickets>>>,
 }
 
 struct State {
@@ -95,7 +95,7 @@ impl Engine {
             node: Arc::clone(node),
             reactor_key: reactor_key(),
             state,
-            spare_completions: RefCell::default(),
+            spare_tickets: RefCell::default(),
         });
         ENGINES.with_borrow_mut(|engines| engines.push(Rc::clone(&engine)));
         doorbell.note_started();
@@ -184,8 +184,8 @@ impl State {
                     session.notes.extend(session.inbound.take_refund(tag));
                 }
             }
-            Command::CheckSeats => links.review(|session| match session.seat.is_evicted() {
-                true => Err(session.seat.member.why_down()),
+            Command::CheckClaims => links.review(|session| match session.claim.is_evicted() {
+                true => Err(session.claim.member.why_down()),
                 false => Ok(()),
             }),
             Command::Close if self.is_closing => {}

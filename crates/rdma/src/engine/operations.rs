@@ -3,17 +3,17 @@
 use std::rc::Rc;
 
 use rmi_io::Bufs;
-use rmi_runtime::raw::{Wait, now};
+use rmi_runtime::raw::waiting::{Wait, now};
 
-use super::completion::Completion;
 use super::gate::Charge;
 use super::packet::{ANY_SHARD, Header, Kind, cost};
 use super::session::{Phase, Session};
+use super::ticket::Tickets;
 use super::{Address, Engine, State};
 use crate::call::CallState;
 use crate::control::Member;
 use crate::inbox::Source;
-use crate::waiting::{check_deadline, check_patience};
+use crate::waiting::{check_deadline, check_may_wait};
 use crate::{Call, Error, ErrorKind, Peer, Result};
 
 /// For a link that broke while the thread was parked. The operation then takes another.
@@ -62,7 +62,7 @@ impl Engine {
             } else if member.lost().is_cancelled() || give_up_at <= now() {
                 return Err(member.why_down());
             }
-            check_patience(wait)?;
+            check_may_wait(wait)?;
             match member.changes.wait_past(seen, &bounded) {
                 Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error),
                 _ => {}
@@ -89,7 +89,7 @@ impl Engine {
         if !may_queue && !has_route()? && !peer.member().lost().is_cancelled() {
             return busy("this reactor's link is being made again".to_owned());
         }
-        let look = |session: &mut Session| (session.outbound.gate(kind, tag), session.seat.terms);
+        let look = |session: &mut Session| (session.outbound.gate(kind, tag), session.claim.terms);
         let (link, (gate, terms)) =
             self.route(peer, (kind == Kind::Message).then_some(tag), wait, look)?;
         if len > terms.max_message {
@@ -108,27 +108,23 @@ impl Engine {
         Ok((link, charge, terms.their_reactors))
     }
 
-    /// See [`Completion::run`]. Completions are reused, so that an operation allocates nothing.
+    /// See [`Tickets::run`]. They are reused, so that an operation allocates nothing.
     #[inline]
     pub(super) fn complete(
         &self,
         wait: &Wait,
         abort: impl FnOnce() -> bool,
-        post: impl FnOnce(&Rc<Completion>, &mut State) -> Result<()>,
+        post: impl FnOnce(&Rc<Tickets>, &mut State) -> Result<()>,
     ) -> Result<()> {
-        let mut completion = self
-            .spare_completions
-            .borrow_mut()
-            .pop()
-            .unwrap_or_default();
+        let mut completion = self.spare_tickets.borrow_mut().pop().unwrap_or_default();
         let result = completion.run(
             wait,
             |completion| self.with(|state| post(completion, state)),
             abort,
         );
         if let Some(unshared) = Rc::get_mut(&mut completion) {
-            *unshared = Completion::default();
-            self.spare_completions.borrow_mut().push(completion);
+            *unshared = Tickets::default();
+            self.spare_tickets.borrow_mut().push(completion);
         }
         result
     }
@@ -203,7 +199,7 @@ impl Engine {
         let route = state.as_mut()?.links.routes.get_mut(&from.id)?;
         let new = || {
             Rc::new(Source {
-                mailbox: self.node.post_office.mailbox(from.id, tag),
+                mailbox: self.node.inboxes.mailbox(from.id, tag),
                 lost: route.lost.clone(),
             })
         };

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::completion::Ticket;
 use super::gate::{Charge, Gate};
 use super::packet::{BODY_BYTES, Header, Kind};
+use super::ticket::Ticket;
 use crate::Error;
 use crate::call::CallState;
 

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rmi_runtime::raw::is_cancelled;
+use rmi_runtime::raw::waiting::is_cancelled;
 
 use super::inbound::{Inbound, Meter, Responder};
 use super::outbound::Outbound;
 use super::packet::{ANY_SHARD, Header, Kind, Status};
 use super::{Address, Doorbell, TICK};
-use crate::control::Seat;
+use crate::control::LinkClaim;
 use crate::inbox::Letter;
 use crate::service::{Job, ServiceCache};
 use crate::{Error, ErrorKind, LinkInfo, Message, Outcome, Peer};
@@ -29,7 +29,7 @@ pub(super) enum Phase {
 
 pub(super) struct Session {
     pub(super) peer: Peer,
-    pub(super) seat: Seat,
+    pub(super) claim: LinkClaim,
     pub(super) info: LinkInfo,
     pub(super) their_port: usize,
     pub(super) phase: Phase,
@@ -58,11 +58,11 @@ pub(super) struct Surroundings {
 }
 
 impl Session {
-    pub(super) fn new(seat: Seat, info: LinkInfo, their_port: u8) -> Self {
-        let terms = seat.terms;
+    pub(super) fn new(claim: LinkClaim, info: LinkInfo, their_port: u8) -> Self {
+        let terms = claim.terms;
         Self {
-            peer: Peer::new(&seat.member),
-            seat,
+            peer: Peer::new(&claim.member),
+            claim,
             info,
             their_port: their_port.into(),
             phase: Phase::Probing,
@@ -74,7 +74,7 @@ impl Session {
     }
 
     fn timeout_ticks(&self) -> u32 {
-        (self.seat.terms.timeout.as_millis() / TICK.as_millis()) as u32
+        (self.claim.terms.timeout.as_millis() / TICK.as_millis()) as u32
     }
 
     pub(super) fn is_keepalive_due(&self) -> bool {
@@ -100,7 +100,7 @@ impl Session {
         *leaving += u32::from(matches!(self.phase, Phase::Leaving | Phase::Left));
         self.notes.extend(self.inbound.take_all_refunds());
         self.inbound.resume_all();
-        let timeout = self.seat.terms.timeout;
+        let timeout = self.claim.terms.timeout;
         match self.phase {
             _ if self.ages.leaving > FAREWELL_TICKS => Err(Error::closed()),
             _ if self.ages.heard <= self.timeout_ticks() => Ok(()),
@@ -119,7 +119,7 @@ impl Session {
         body: &[u8],
         around: &mut Surroundings,
     ) -> Result<(), &'static str> {
-        let (member, terms, tag) = (&self.seat.member, self.seat.terms, header.tag);
+        let (member, terms, tag) = (&self.claim.member, self.claim.terms, header.tag);
         if header.kind == Kind::Refund {
             let gate = self.outbound.message_gate(tag);
             return gate
@@ -139,7 +139,7 @@ impl Session {
             Kind::Message => {
                 let (mailbox, meter) = flow.outlet.get_or_insert_with(|| {
                     (
-                        member.node.post_office.mailbox(member.id, tag),
+                        member.node.inboxes.mailbox(member.id, tag),
                         Meter::new(&around.doorbell, link, tag, terms.tag_window),
                     )
                 });

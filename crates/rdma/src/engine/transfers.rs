@@ -11,10 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rmi_io::raw::origin;
 use rmi_io::{Bufs, BufsMut, IoBuf};
-use rmi_runtime::raw::Wait;
+use rmi_runtime::raw::waiting::Wait;
 
-use super::completion::Ticket;
 use super::operations::gone;
+use super::ticket::Ticket;
 use super::{Engine, State};
 use crate::waiting::check_deadline;
 use crate::wire::{LinkId, Sink, TRANSFER_BYTES, TRANSFER_DEPTH, Transfer, Wire};
@@ -151,7 +151,7 @@ impl Engine {
         loop {
             check_deadline(wait)?;
             let (link, theirs) = self.route(peer, None, wait, |session| {
-                (session.seat.terms.their_incarnation, session.their_port)
+                (session.claim.terms.their_incarnation, session.their_port)
             })?;
             let wanted = if let Local::Into(_) = local {
                 Access::Read

@@ -189,7 +189,8 @@ impl Node {
         f: impl FnOnce(&RemoteBuf) -> R,
     ) -> Result<R> {
         let mut bytes = bytes.into();
-        // SAFETY: as in `with_readable`, and this borrow is the only one.
+        // SAFETY: the bytes are borrowed mutably until the windows are dropped, which revokes them
+        // before this returns or unwinds (invariant 6).
         let windows = unsafe { Windows::open(self, bytes.iter_mut().map(ptr::from_mut), access) }?;
         Ok(f(&windows.remote))
     }

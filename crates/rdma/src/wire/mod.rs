@@ -13,7 +13,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rmi_io::raw::Region;
-use rmi_runtime::raw::sim::is_simulated;
+use rmi_runtime::raw::simulation::is_simulated;
 use serde::{Deserialize, Serialize};
 pub(crate) use socket::Socket;
 

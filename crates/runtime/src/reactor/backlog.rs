@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::class_queue::{ClassQueue, Tally};
-use crate::Class;
-use crate::park::{Owner, Visitor};
+use super::pool::class::Class;
 use crate::task::Task;
-use crate::task_queue::Consumer;
+use crate::task::queue::Consumer;
+use crate::wait::{Owner, Visitor};
 
 /// Tasks that one turn takes from the task queue (invariant 8).
 const TASKS_PER_TURN: usize = 256;
@@ -44,7 +44,7 @@ impl Count {
 #[derive(Default)]
 struct Counts {
     tasks: Count,
-    /// Those that are not [plain](crate::task::Terms::is_plain).
+    /// Those that are not [plain](Terms::is_plain).
     unusual: Count,
     pinned: Count,
     classed: Count,

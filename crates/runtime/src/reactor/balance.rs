@@ -20,10 +20,11 @@ use std::time::{Duration, Instant};
 
 use super::Reactor;
 use super::class_queue::ClassQueue;
-use crate::poller::record::add;
-use crate::sched::Running;
+use super::gauge::add;
+use super::pool::class::Class;
+use crate::switch::{Priority, Running};
+use crate::sys::clock;
 use crate::task::Task;
-use crate::{Class, Priority, clock};
 
 /// The lead in load that rule 3 tolerates: this many, or one part in `LEAD_DIVISOR`.
 const LEAD: usize = 32;
@@ -94,12 +95,28 @@ impl Reactor {
         };
         if let Some(asker) = self.answer(below) {
             add(&self.gauge().tasks_moved, 1);
-            return self.send(asker, task);
+            return self.send(asker, self.exchange_for_oldest(task));
         }
         self.keep(task);
         if !self.shared().board.has_watcher() {
             self.call_watcher();
         }
+    }
+
+    /// New tasks must not use up every request while older ones wait.
+    fn exchange_for_oldest(&self, task: Task) -> Task {
+        if task.terms().class.is_some() || self.backlog.len() == 0 {
+            return task;
+        }
+        let pop_movable = |queue: &mut ClassQueue| {
+            let may_move = queue.blocked.is_none() && !queue.first()?.is_pinned;
+            may_move.then(|| queue.pop())?
+        };
+        let Some(oldest) = self.backlog.with(0, pop_movable) else {
+            return task;
+        };
+        self.keep(task);
+        oldest
     }
 
     #[inline]

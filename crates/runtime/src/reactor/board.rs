@@ -7,7 +7,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::gauge::Gauge;
-use crate::sched::ActiveThreads;
+use crate::switch::ActiveThreads;
 
 /// The state of a reactor that asks, and what it adds to the count of askers.
 #[derive(Clone, Copy)]

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::Priority;
-use crate::pool::Limit;
-use crate::task::{Task, Terms};
+use super::pool::Limit;
+use super::terms::Terms;
+use crate::switch::Priority;
+use crate::task::Task;
 
-/// How far from the back [`ClassQueue::pop_newest`] looks.
+/// How far from the back [`ClassQueue::pop_near_an_end`] looks.
 const NEWEST: usize = 32;
 
 #[derive(Default)]
@@ -35,6 +36,10 @@ pub(super) struct Blocked {
     /// When to see whether this has become a deadlock.
     pub(super) check_at: Instant,
     pub(super) is_reported: bool,
+    /// The number of tasks, and when that last changed.
+    pub(super) changed: (usize, Instant),
+    /// When to see whether a thread has come to wait for one of them.
+    pub(super) look_at: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -105,14 +110,23 @@ impl ClassQueue {
     pub(super) fn pop_admitted(&mut self) -> Option<Task> {
         let mut tasks = self.tasks.iter().take_while(|_| self.admitted > 0);
         let position = tasks.position(|task| task.terms().held.is_complete())?;
-        let task = self.tasks.remove(position)?;
-        Some(self.uncount(task))
+        self.remove(position)
     }
 
-    /// Takes the newest task that `accept` takes, if that is near the back.
-    pub(super) fn pop_newest(&mut self, accept: impl Fn(&Task) -> bool) -> Option<Task> {
-        let behind = self.tasks.iter().rev().take(NEWEST).position(accept)?;
-        let task = self.tasks.remove(self.len() - 1 - behind)?;
+    /// Takes the newest task near the back that `accept` takes, or else the first, if it takes that.
+    pub(super) fn pop_near_an_end(&mut self, accept: impl Fn(&Task) -> bool) -> Option<Task> {
+        let tasks = self.tasks.iter().enumerate();
+        let mut candidates = tasks.clone().rev().take(NEWEST).chain(tasks.take(1));
+        let (position, _) = candidates.find(|(_, task)| accept(task))?;
+        self.remove(position)
+    }
+
+    pub(super) fn pop_at(&mut self, address: usize) -> Option<Task> {
+        self.remove(self.tasks.iter().rposition(|it| it.address() == address)?)
+    }
+
+    fn remove(&mut self, position: usize) -> Option<Task> {
+        let task = self.tasks.remove(position)?;
         Some(self.uncount(task))
     }
 
@@ -145,9 +159,17 @@ impl ClassQueue {
         self.forget_waits_if_empty();
     }
 
-    /// Follows the last task's leaving.
+    /// Follows a task's leaving.
     #[inline(always)]
     pub(super) fn forget_waits_if_empty(&mut self) {
+        if self.tasks.is_empty() {
+            self.blocked = None;
+        }
+    }
+
+    /// Follows the start of a task within the pool's limit.
+    #[inline(always)]
+    pub(super) fn end_shortage_if_empty(&mut self) {
         if self.tasks.is_empty() {
             (self.blocked, self.may_overdraw) = (None, false);
         }

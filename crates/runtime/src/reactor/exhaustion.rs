@@ -5,18 +5,27 @@ use std::time::{Duration, Instant};
 
 use super::Reactor;
 use super::class_queue::{Blocked, ClassQueue};
-use crate::park::{Summary, threads_of};
-use crate::pool::Limit;
-use crate::{Error, clock};
+use super::pool::Limit;
+use crate::error::Error;
+use crate::sys::clock;
+use crate::wait::{Summary, threads_of};
 
 /// After this long, it is a report if every thread is parked without a deadline.
-const PATIENCE: Duration = Duration::from_secs(1);
+const REPORT_AFTER: Duration = Duration::from_secs(1);
 
 /// After this long, one such thread is enough. The others may be tickers, which never end.
-const LONG_PATIENCE: Duration = Duration::from_secs(5);
+const REPORT_ANY_AFTER: Duration = Duration::from_secs(5);
 
-/// The first look at a queue that has started no task. The pause then doubles, up to `PATIENCE`.
+/// The first look at a queue that has started no task. The pause then doubles, up to `REPORT_AFTER`.
 const FIRST_CHECK: Duration = Duration::from_millis(10);
+
+/// A queue that may overdraw is searched for awaited tasks this soon after a change. That pause doubles too.
+const FIRST_LOOK: Duration = Duration::from_micros(50);
+
+/// A look reads every task, and must take a small part of the time.
+fn pause_for(tasks: usize) -> Duration {
+    Duration::from_nanos(100 * tasks as u64)
+}
 
 impl ClassQueue {
     /// Records that the first task cannot start.
@@ -24,6 +33,29 @@ impl ClassQueue {
         let len = self.len();
         let blocked = self.blocked.get_or_insert_with(|| Blocked::new(limit, len));
         blocked.limit = limit;
+        if self.may_overdraw && blocked.changed.0 != len {
+            let now = clock::now();
+            blocked.changed = (len, now);
+            blocked.look_at = blocked.look_at.min(now + FIRST_LOOK + pause_for(len));
+        }
+    }
+
+    /// Brings the awaited tasks within an overdraft's reach, if it is time. Returns when to do so again.
+    fn look(&mut self, now: Instant, on_look: impl FnOnce()) -> Option<Instant> {
+        let may_look = self.may_overdraw;
+        let blocked = self
+            .blocked
+            .as_mut()
+            .filter(|it| may_look && !it.is_reported)?;
+        if now < blocked.look_at {
+            return Some(blocked.look_at);
+        }
+        let (tasks, changed_at) = blocked.changed;
+        let next = now + (now - changed_at).max(FIRST_LOOK + pause_for(tasks));
+        blocked.look_at = next;
+        self.gather_awaited();
+        on_look();
+        Some(next)
     }
 
     /// Records that a task has started, although the first still cannot.
@@ -41,9 +73,10 @@ impl Blocked {
         Self {
             limit,
             since,
-            // A look reads every task, and must take a small part of the time.
-            check_at: since + FIRST_CHECK + Duration::from_nanos(100 * tasks as u64),
+            check_at: since + FIRST_CHECK + pause_for(tasks),
             is_reported: false,
+            changed: (tasks, since),
+            look_at: since + FIRST_LOOK + pause_for(tasks),
         }
     }
 }
@@ -62,7 +95,9 @@ impl Reactor {
                 // The user's reporter may have woken or spawned something.
                 self.core.mailbox().nudge();
             }
-            next_check
+            let nudge = || self.core.mailbox().nudge();
+            let next_look = self.backlog.with(position, |it| it.look(now, nudge));
+            next_check.into_iter().chain(next_look).min()
         });
         next_checks.min()
     }
@@ -80,7 +115,7 @@ impl Reactor {
             let is_over = is_reported && self.shared().is_simulated;
             return Some((None, (!is_over).then_some(blocked.check_at)));
         }
-        let is_due = waited >= PATIENCE && !is_reported;
+        let is_due = waited >= REPORT_AFTER && !is_reported;
         let mut report = is_due
             .then(|| self.diagnose(queue, limit, waited))
             .flatten();
@@ -92,8 +127,8 @@ impl Reactor {
         }
         let blocked = queue.blocked.as_mut()?;
         blocked.is_reported |= report.is_some();
-        let pause = PATIENCE.checked_sub(waited).filter(|it| !it.is_zero());
-        blocked.check_at = now + pause.unwrap_or(PATIENCE).min(waited);
+        let pause = REPORT_AFTER.checked_sub(waited).filter(|it| !it.is_zero());
+        blocked.check_at = now + pause.unwrap_or(REPORT_AFTER).min(waited);
         Some((report, Some(blocked.check_at)))
     }
 
@@ -107,7 +142,7 @@ impl Reactor {
         };
         let holders: Vec<Summary> = threads_of(shared.id).filter(could_make_room).collect();
         let stuck = holders.iter().filter(|thread| thread.is_stuck).count();
-        if stuck == 0 || stuck < holders.len() && waited < LONG_PATIENCE {
+        if stuck == 0 || stuck < holders.len() && waited < REPORT_ANY_AFTER {
             return None;
         }
         let (limit, setting) = match limit.error(shared, queue.first()?.class.as_ref()) {

@@ -6,13 +6,18 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::debug::Traffic;
-use crate::scheduler::Times;
+use crate::wait::Latch;
 
 /// A reactor that has been busy for this long without a break has no room for more tasks.
 const FULL_AFTER: Duration = Duration::from_millis(1);
+
+/// Adds to a counter that has one writer, without a read-modify-write.
+#[inline]
+pub(crate) fn add(own: &AtomicU64, amount: u64) {
+    own.store(own.load(Relaxed) + amount, Relaxed);
+}
 
 /// The time that something has been on. One OS thread switches it, and any may read it.
 ///
@@ -56,7 +61,6 @@ pub(crate) struct Gauge {
     latency_nanos: AtomicU64,
     pub(crate) tasks_moved: AtomicU64,
     pub(crate) lane_overflows: AtomicU64,
-    pub(crate) traffic: Traffic,
 }
 
 impl Gauge {
@@ -69,9 +73,8 @@ impl Gauge {
         }
     }
 
-    pub(crate) fn times(&self, age: Duration) -> Times {
-        let busy = self.busy.time_on(age);
-        Times::new(busy, age - busy)
+    pub(crate) fn busy_time(&self, age: Duration) -> Duration {
+        self.busy.time_on(age)
     }
 
     pub(super) fn is_full(&self, age: Duration) -> bool {
@@ -102,4 +105,11 @@ impl Gauge {
         let nanos = self.latency_nanos.load(Relaxed);
         (nanos > 0).then(|| Duration::from_nanos(nanos))
     }
+}
+
+/// A task that times one pass through its reactor's run queue. One that is late stays the reactor's
+/// only probe, so that they do not pile up behind a full pool or a stall.
+pub(crate) struct Probe {
+    pub(crate) sent_at: Instant,
+    pub(crate) delay: Latch<Duration>,
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Reactor;
+use super::gauge::add;
+use super::group_record::Record;
 use super::plan::Plan;
-use crate::debug::printable;
-use crate::poller::record::{Record, add};
-use crate::poller::{Activity, Rest};
-use crate::sys::contain;
-use crate::{Error, clock};
+use super::poller::{Activity, Rest};
+use crate::error::{Error, printable};
+use crate::sys::{clock, contain};
 
 /// Messages that a group takes in one turn (invariant 8).
 const MESSAGES_PER_TURN: usize = 64;

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::Reactor;
 use super::board::Asker;
+use super::idle_poll::ExtraPolling;
 use super::plan::Plan;
-use crate::clock;
+use crate::sys::clock;
 
 /// A reactor asks only after this long, so tasks too short to be worth moving rarely move.
 const ASK_AFTER: Duration = Duration::from_micros(10);
@@ -14,6 +15,7 @@ const ASK_AFTER: Duration = Duration::from_micros(10);
 pub(super) struct Idle {
     since: Cell<Option<Instant>>,
     has_asked: Cell<bool>,
+    extra_polling: ExtraPolling,
     /// While the gauge says idle: when the present turn began.
     last_seen: Cell<Option<Instant>>,
     /// The scheduler's orders, as last read.
@@ -30,6 +32,7 @@ impl Idle {
         Self {
             since: Cell::new(Some(now)),
             has_asked: Cell::new(true),
+            extra_polling: ExtraPolling::default(),
             last_seen: Cell::new(Some(now)),
             is_asleep: Cell::new(false),
             latency: Cell::new(None),
@@ -124,7 +127,8 @@ impl Reactor {
         let always_polls = shared.settings.always_poll
             && self.idle.latency().is_none()
             && !shared.life.is_stopping();
-        let may_sleep = !always_polls && idle_for >= shared.settings.idle_poll;
+        let polls_for = shared.settings.idle_poll.max(self.idle.extra_polling.get());
+        let may_sleep = !always_polls && idle_for >= polls_for;
         if self.may_rescue() && self.rescue(now, may_sleep) {
             return;
         }
@@ -163,8 +167,12 @@ impl Reactor {
         let timeout = plan.wake_at.map(|at| at.saturating_duration_since(now));
         let has_work = || self.backlog.has_inbound();
         self.gauge().sleep.switch(true, self.shared().age(now));
-        self.core.mailbox().sleep(has_work, &plan.watched, timeout);
-        let now = clock::now();
+        let rung_at = self.core.mailbox().sleep(has_work, &plan.watched, timeout);
+        let (idle_since, now) = (now - idle_for, clock::now());
+        // Reactors that share a CPU would only keep it from each other.
+        if self.shared().settings.may_poll_longer && !self.shared().is_crowded {
+            self.idle.extra_polling.note_sleep(idle_since, rung_at, now);
+        }
         self.note_time(now);
         self.gauge().sleep.switch(false, self.shared().age(now));
         self.idle.last_seen.set(Some(now));

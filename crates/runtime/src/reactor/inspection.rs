@@ -6,8 +6,9 @@ use std::time::Duration;
 use crossbeam_queue::SegQueue;
 
 use super::Reactor;
-use crate::clock;
-use crate::park::{Parker, Summary};
+use crate::switch::Parker;
+use crate::sys::clock;
+use crate::wait::Summary;
 
 /// The time that one turn gives to this (invariant 8).
 const SLICE: Duration = Duration::from_micros(500);

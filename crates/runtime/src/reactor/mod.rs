@@ -2,43 +2,80 @@
 
 pub(crate) mod backlog;
 mod balance;
-pub(crate) mod board;
+mod board;
 mod class_queue;
+mod current;
 mod exhaustion;
-pub(crate) mod gauge;
-pub(crate) mod groups;
+mod gauge;
+mod group_record;
+mod groups;
+mod handle;
+mod helpers;
 mod idle;
-pub(crate) mod inspection;
+mod idle_poll;
+mod inspection;
+mod life;
 mod overdraft;
 mod pace;
-pub(crate) mod plan;
-pub(crate) mod pollers;
-pub(crate) mod pulse;
+mod plan;
+mod poller;
+mod pollers;
+mod pool;
+mod pulse;
 mod rescue;
+mod settings;
+mod shared;
 mod start;
-pub(crate) mod stepping;
+mod stepping;
+mod terms;
+mod traffic;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use current::with_reactor;
+pub(crate) use gauge::{Gauge, Probe};
+pub(crate) use group_record::Record;
+pub(crate) use groups::{Group, Members};
+pub use handle::Handle;
+pub use helpers::spawn_unpinned;
+pub(crate) use inspection::Inspection;
+pub(crate) use plan::Plan;
+pub use poller::{Activity, Poller, Rest};
+pub(crate) use pollers::{Registration, Schedule};
+pub(crate) use pool::HeldPermits;
+pub use pool::class::{Class, ClassBuilder};
+pub(crate) use pool::idle_stacks::Spare;
+pub use pool::idle_stacks::most_stacks;
+#[cfg(all(test, loom))]
+pub(crate) use pool::permits::Permits;
+pub(crate) use pulse::{Holder, Pulse};
+pub use settings::RuntimeBuilder;
+pub(crate) use settings::{MOST_REACTORS, check_stack_size};
+pub use shared::report_held_guard;
+pub(crate) use shared::{Door, Shared};
+pub(crate) use stepping::Step;
+pub(crate) use terms::{Terms, cancel_if_stopping};
+pub(crate) use traffic::Traffic;
+pub use traffic::{Flow, IoKind, count_io};
+
+use crate::switch::{Core, Priority, context};
+use crate::sys::clock;
+use crate::task::queue::Producer;
+use crate::task::{Task, reusing_blocks};
+use crate::wait::CancelToken;
 use backlog::Backlog;
-use gauge::Gauge;
 use groups::Groups;
 use idle::Idle;
+use life::Phase;
 use overdraft::Overdraft;
 use pace::Pace;
-use pollers::{Pollers, Registration};
+use pollers::Pollers;
+use pool::idle_stacks::IdleStacks;
 use pulse::Polling;
 use rescue::Rescue;
-use start::Claims;
-
-use crate::pool::seats::{Seats, Spare};
-use crate::runtime::{Phase, Shared};
-use crate::sched::Core;
-use crate::task::{Blocks, Task};
-use crate::task_queue::Producer;
-use crate::{Handle, Priority, clock, context};
+use start::PermitClaims;
 
 pub(crate) struct Reactor {
     pub(crate) index: usize,
@@ -47,11 +84,13 @@ pub(crate) struct Reactor {
     /// By reactor, with a gap at this one's index.
     outbound: RefCell<Vec<Option<Producer<Task>>>>,
     backlog: Backlog,
-    claims: Claims,
+    claims: PermitClaims,
     overdraft: Overdraft,
     rescue: Rescue,
-    seats: RefCell<Seats>,
-    pub(crate) blocks: Blocks,
+    stacks: RefCell<IdleStacks>,
+    /// As in its door, so that each request finds them at once.
+    pub(crate) token: CancelToken,
+    traffic: Arc<Traffic>,
     pub(crate) pollers: Pollers,
     groups: Groups,
     polling: Polling,
@@ -68,7 +107,7 @@ pub(crate) struct Reactor {
 /// Whether the caller's reactor has ready threads or waiting tasks.
 #[inline]
 pub fn has_other_work() -> bool {
-    context::with_reactor(|reactor| {
+    with_reactor(|reactor| {
         reactor.is_some_and(|reactor| {
             reactor.core.has_ready(Priority::Normal) || reactor.backlog.len() > 0
         })
@@ -79,12 +118,12 @@ pub fn has_other_work() -> bool {
 /// simulation's reactors share theirs. It is 0 on no reactor.
 #[inline]
 pub fn reactor_key() -> usize {
-    context::with_reactor(|reactor| reactor.map_or(0, |it| std::ptr::from_ref(it).addr()))
+    with_reactor(|reactor| reactor.map_or(0, |it| std::ptr::from_ref(it).addr()))
 }
 
 /// The longest back-off that the scheduler allows the caller's reactor, if it allows any.
 pub fn wake_latency() -> Option<Duration> {
-    context::with_reactor(|reactor| reactor?.idle.latency())
+    with_reactor(|reactor| reactor?.idle.latency())
 }
 
 impl Reactor {
@@ -96,19 +135,20 @@ impl Reactor {
         spare: Arc<Spare>,
     ) -> Self {
         let shared = handle.shared();
-        let place = (index, shared.doors.len());
-        let seats = Seats::new(spare, shared.settings.stack_size, shared.id, place);
+        let (door, among) = (&shared.doors[index], (index, shared.doors.len()));
+        let stacks = IdleStacks::new(spare, shared.settings.stack_size, shared.id, among);
         Self {
             index,
-            core: Core::new(Arc::clone(&shared.doors[index].mailbox)),
+            core: Core::new(Arc::clone(&door.mailbox)),
+            token: door.token.clone(),
+            traffic: Arc::clone(&door.traffic),
             handle,
             outbound: RefCell::new(outbound),
             backlog,
             overdraft: Overdraft::default(),
             rescue: Rescue::default(),
-            claims: Claims::default(),
-            seats: RefCell::new(seats),
-            blocks: Blocks::new(),
+            claims: PermitClaims::default(),
+            stacks: RefCell::new(stacks),
             pollers: Pollers::default(),
             groups: Groups::default(),
             polling: Polling::default(),
@@ -132,9 +172,8 @@ impl Reactor {
 
     /// Runs until the runtime has stopped.
     pub(crate) fn run(&self) {
-        context::enter(&self.core, Some(self), || {
-            while self.turn_and_rest().is_some() {}
-        });
+        let run = || while self.turn_and_rest().is_some() {};
+        reusing_blocks(|| self.as_current(|| context::enter(&self.core, run)));
         self.pollers.clear();
     }
 

@@ -2,20 +2,22 @@
 //!
 //! A fixed number would suit either threads that run for nanoseconds or those that run for
 //! milliseconds, and reading the clock costs several switches. So the clock is read after a turn
-//! that ran out of credit, and the credit is scaled toward a turn of `TURN`.
+//! that ran out of credit, and the credit is scaled toward a turn of `TURN_NANOS`.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use crate::clock;
+use crate::sys::clock;
 
 const MOST_CREDIT: u32 = 256;
-const TURN: Duration = Duration::from_micros(100);
+const TURN_NANOS: u64 = 100_000;
+const TELL_EVERY_NANOS: u64 = 1_000_000;
 
 pub(super) struct Pace {
     credit: Cell<u32>,
     has_run_out: Cell<bool>,
     measured_from: Cell<Instant>,
+    untold_nanos: Cell<u64>,
 }
 
 impl Pace {
@@ -24,6 +26,7 @@ impl Pace {
             credit: Cell::new(1),
             has_run_out: Cell::new(false),
             measured_from: Cell::new(clock::now()),
+            untold_nanos: Cell::new(0),
         }
     }
 
@@ -39,24 +42,29 @@ impl Pace {
         }
     }
 
-    /// Returns the time, if it has read the clock.
+    /// Returns the time, about once in each millisecond of turns that have run out.
     #[inline(always)]
     pub(super) fn end_turn(&self) -> Option<Instant> {
-        self.has_run_out.get().then(|| {
-            self.has_run_out.set(false);
-            let now = clock::now();
-            self.adjust(now);
+        self.has_run_out.get().then_some(())?;
+        self.has_run_out.set(false);
+        let now = clock::now();
+        let took = now - self.measured_from.replace(now);
+        let took = took.as_secs().min(60) * 1_000_000_000 + u64::from(took.subsec_nanos());
+        self.adjust(took);
+        self.untold_nanos.update(|nanos| nanos + took);
+        (self.untold_nanos.get() >= TELL_EVERY_NANOS).then(|| {
+            self.untold_nanos.set(0);
             now
         })
     }
 
-    fn adjust(&self, now: Instant) {
-        let took = now - self.measured_from.replace(now);
+    #[inline(always)]
+    fn adjust(&self, took: u64) {
         let credit = self.credit.get();
-        if took < TURN / 2 {
+        if took < TURN_NANOS / 2 {
             self.credit.set(MOST_CREDIT.min(credit * 2));
-        } else if took > TURN {
-            let scaled = u128::from(credit) * TURN.as_nanos() / took.as_nanos();
+        } else if took > TURN_NANOS {
+            let scaled = u64::from(credit) * TURN_NANOS / took;
             self.credit.set((scaled as u32).max(1));
         }
     }

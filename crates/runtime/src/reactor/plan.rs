@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::poller::Rest;
+use super::poller::Rest;
 
 /// Whatever has been idle for a time may be left alone for that time divided by this.
 const BACK_OFF_DIVISOR: u32 = 8;

@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::Reactor;
 use super::plan::Plan;
-use crate::debug::printable;
-use crate::poller::{Activity, Poller};
-use crate::sys::contain;
-use crate::{Error, clock};
+use super::poller::{Activity, Poller};
+use crate::error::{Error, printable};
+use crate::sys::{clock, contain};
 
 pub(crate) struct Registration {
     pub(crate) name: Arc<str>,

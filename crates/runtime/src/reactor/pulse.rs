@@ -1,17 +1,18 @@
 //! How others tell that a reactor is stuck, and find out where.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, compiler_fence};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, compiler_fence};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use crate::context;
-use crate::park::{Parker, StaticRef};
-use crate::sched::Running;
+use super::current::with_reactor;
+use crate::switch::{Parker, Running};
 use crate::sys::os_thread::OsThread;
-use crate::sys::unwind::{self, MOST_FRAMES};
+use crate::sys::snapshot::{Registers, Snapshot, own_stack};
+use crate::sys::{StaticRef, abort_on_unwind};
 
 const LONGEST_NAME: usize = 128;
 
@@ -34,7 +35,9 @@ pub(crate) struct Pulse {
     beats: AtomicU64,
     thread: StaticRef<Parker>,
     name: [AtomicU8; LONGEST_NAME],
-    addresses: [AtomicUsize; MOST_FRAMES],
+    os_stack: Range<usize>,
+    /// Made before the first question.
+    snapshot: OnceLock<Snapshot>,
 }
 
 impl Pulse {
@@ -47,27 +50,30 @@ impl Pulse {
             beats: AtomicU64::new(0),
             thread: StaticRef::none(),
             name: [const { AtomicU8::new(0) }; _],
-            addresses: [const { AtomicUsize::new(0) }; _],
+            os_stack: own_stack(),
+            snapshot: OnceLock::new(),
         }
     }
 
-    /// Interrupts a reactor that has been running or blocked with its count at `beats`. It is then
-    /// not in the middle of resuming a thread. One in an uninterruptible wait answers only after that.
-    /// Blocks.
-    pub(crate) fn holder(&self, beats: u64, patience: Duration) -> Option<Holder> {
+    /// Interrupts a reactor that has been running or blocked with its count at `beats`. One in an
+    /// uninterruptible wait answers only after that. Blocks.
+    pub(crate) fn holder(
+        &self,
+        beats: u64,
+        timeout: Duration,
+        unwind: fn(&Snapshot) -> Vec<usize>,
+    ) -> Option<Holder> {
         let _asking = self
             .one_at_a_time
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
         self.name.iter().for_each(|byte| byte.store(0, Relaxed));
-        self.addresses
-            .iter()
-            .for_each(|address| address.store(0, Relaxed));
+        let snapshot = self.snapshot.get_or_init(Snapshot::new);
         self.thread.set(None);
         self.beats.store(beats, Relaxed);
         self.is_asked.store(true, Release);
         self.os_thread.interrupt(answer);
-        (0..patience.as_millis()).find(|_| {
+        (0..timeout.as_millis()).find(|_| {
             std::thread::sleep(Duration::from_millis(1));
             !self.is_asked.load(Acquire)
         })?;
@@ -77,19 +83,23 @@ impl Pulse {
                 .map(|it| it.load(Relaxed))
                 .take_while(|&it| it != 0),
         );
-        let addresses = self.addresses.iter().map(|it| it.load(Relaxed));
+        let has_moved_on = self.beats.load(Relaxed) != beats;
         Some(Holder {
-            has_moved_on: self.beats.load(Relaxed) != beats,
+            has_moved_on,
             thread: self.thread.get(),
             poller: (!name.is_empty()).then(|| String::from_utf8_lossy(&name).into_owned()),
-            addresses: addresses.take_while(|&it| it != 0).collect(),
+            addresses: if has_moved_on {
+                Vec::new()
+            } else {
+                unwind(snapshot)
+            },
         })
     }
 }
 
 /// The signal handler, which says whether the signal was for it. It neither allocates nor locks.
-fn answer() -> bool {
-    context::with_reactor(|reactor| {
+fn answer(registers: &Registers) -> bool {
+    with_reactor(|reactor| {
         let Some(reactor) = reactor else {
             return false;
         };
@@ -108,12 +118,12 @@ fn answer() -> bool {
                     .zip(name.bytes())
                     .for_each(|(to, byte)| to.store(byte, Relaxed));
             }
-            // The instructions of a switch have no unwind information.
-            if !thread.is_some_and(Running::may_be_leaving) {
-                let stack = thread.map(|thread| thread.parker().fiber.stack());
-                unwind::walk(stack, |depth, address| {
-                    pulse.addresses[depth].store(address, Relaxed)
-                });
+            let stack = thread.map(|thread| thread.parker().fiber.stack());
+            let stack = stack.filter(|stack| stack.contains(&registers.stack_pointer()));
+            if let Some(snapshot) = pulse.snapshot.get() {
+                // SAFETY: it is this OS thread's own stack, or else the one that was interrupted,
+                // which stays mapped while its thread lives (invariant 5).
+                unsafe { snapshot.fill(registers, stack.unwrap_or(pulse.os_stack.clone())) };
             }
         }
         pulse.is_asked.store(false, Release);
@@ -130,7 +140,7 @@ impl Polling {
     #[inline(always)]
     pub(super) fn during<R>(&self, name: &Arc<str>, f: impl FnOnce() -> R) -> R {
         self.0.store(ptr::from_ref(name).cast_mut(), Release);
-        let result = crate::sys::abort_on_unwind(f);
+        let result = abort_on_unwind(f);
         self.0.store(ptr::null_mut(), Relaxed);
         compiler_fence(SeqCst);
         result

@@ -1,6 +1,6 @@
 //! An idle reactor takes the unstarted tasks of one that is held by a single thread or poller.
 //!
-//! The busy reactor does nothing for this (invariant 2). An idle one looks at it every millisecond,
+//! The busy reactor does nothing for this (invariant 2). An idle one looks at it from time to time,
 //! and pays for the lock. Of those that sleep, one is the *watcher*, and wakes for its looks.
 
 use std::cell::{Cell, RefCell};
@@ -8,16 +8,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Reactor;
-use crate::poller::record::add;
-use crate::runtime::Door;
+use super::gauge::add;
+use super::shared::Door;
 
-/// Between two looks.
-const INTERVAL: Duration = Duration::from_millis(1);
+/// Between two looks. The pause doubles for as long as a reactor stays idle.
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
-/// A reactor is held once it has run for this long without looking at its tasks.
-const HELD_AFTER: Duration = Duration::from_micros(750);
+/// A reactor is held once it has run for this long without looking at its tasks. That is more than an
+/// ordinary turn takes.
+const HELD_AFTER: Duration = Duration::from_micros(140);
 
-/// A watcher gives up after this many looks in a row have found no waiting task.
+/// A watcher gives up after this many of its slowest looks in a row have found no waiting task.
 const MOST_EMPTY_LOOKS: u8 = 2;
 
 /// A reactor that had waiting tasks at the last look.
@@ -33,6 +35,7 @@ struct Suspect {
 pub(super) struct Rescue {
     suspects: RefCell<Vec<Suspect>>,
     next_look: Cell<Option<Instant>>,
+    pause: Cell<Duration>,
     has_looked: Cell<bool>,
     empty_looks: Cell<u8>,
 }
@@ -42,7 +45,7 @@ impl Reactor {
     /// another turn before it sleeps.
     pub(super) fn rescue(&self, now: Instant, is_about_to_sleep: bool) -> bool {
         let rescue = &self.rescue;
-        let due = rescue.next_look.get().unwrap_or(now + INTERVAL);
+        let due = rescue.next_look.get().unwrap_or(now + FIRST_PAUSE);
         rescue.next_look.set(Some(due));
         (due <= now || is_about_to_sleep && !rescue.has_looked.get()) && self.look(now)
     }
@@ -62,6 +65,7 @@ impl Reactor {
     pub(super) fn end_rescue(&self) {
         let rescue = &self.rescue;
         rescue.next_look.set(None);
+        rescue.pause.set(Duration::ZERO);
         rescue.has_looked.set(false);
         rescue.empty_looks.set(0);
         let had_suspects = rescue.suspects.borrow_mut().drain(..).count() > 0;
@@ -84,7 +88,9 @@ impl Reactor {
 
     fn look(&self, now: Instant) -> bool {
         let rescue = &self.rescue;
-        rescue.next_look.set(Some(now + INTERVAL));
+        let pause = (rescue.pause.get() * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        rescue.pause.set(pause);
+        rescue.next_look.set(Some(now + pause));
         rescue.has_looked.set(true);
         let mut suspects = rescue.suspects.borrow_mut();
         let mut has_taken = false;
@@ -115,7 +121,7 @@ impl Reactor {
             });
         }
         let board = &self.shared().board;
-        if !suspects.is_empty() || !board.is_watcher(self.index) {
+        if !suspects.is_empty() || !board.is_watcher(self.index) || pause < LONGEST_PAUSE {
             rescue.empty_looks.set(0);
         } else if rescue.empty_looks.replace(rescue.empty_looks.get() + 1) + 1 >= MOST_EMPTY_LOOKS {
             board.dismiss_watcher(self.index);

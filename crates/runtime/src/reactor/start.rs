@@ -5,25 +5,26 @@ use std::sync::Arc;
 
 use super::Reactor;
 use super::class_queue::ClassQueue;
-use crate::park::Parker;
-use crate::pool::permits::Permits;
-use crate::pool::seats::Seat;
-use crate::pool::stack::Stack;
-use crate::pool::{Held, Limit};
-use crate::sched::Running;
-use crate::task::{Finished, Task, Terms};
-use crate::{Class, Priority, context};
+use super::current::with_reactor;
+use super::pool::class::Class;
+use super::pool::idle_stacks::IdleStack;
+use super::pool::permits::Permits;
+use super::pool::{HeldPermits, Limit};
+use super::terms::Terms;
+use crate::error::Error;
+use crate::switch::{Parker, Priority, Running, Stack};
+use crate::task::{Finished, Task};
 
 /// The limits on which this reactor has a claim.
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct PermitClaims {
     /// Each with whether a task was refused by it in this turn.
     open: RefCell<Vec<(Arc<Permits>, bool)>>,
     /// The queue that goes first in the next turn, so that classes share a full pool.
     first_served: Cell<usize>,
 }
 
-impl Claims {
+impl PermitClaims {
     #[inline(always)]
     pub(super) fn has_any(&self) -> bool {
         !self.open.borrow().is_empty()
@@ -79,7 +80,7 @@ impl Reactor {
                     if queue.blocked.take().is_some() {
                         self.balance_among(queue.len() + 1, queue);
                     }
-                    queue.forget_waits_if_empty();
+                    queue.end_shortage_if_empty();
                     Some(task)
                 }
                 Err(limit) => {
@@ -129,17 +130,18 @@ impl Reactor {
 
     #[inline]
     fn start(&self, task: Task, position: usize, priority: Priority) {
-        let seat = self.seats.borrow_mut().take(task.terms().stack_size);
-        let Seat { parker, stack } = match seat {
-            Ok(seat) => seat,
+        let idle = self.stacks.borrow_mut().take(task.terms().stack_size);
+        let IdleStack { parker, stack } = match idle {
+            Ok(idle) => idle,
             Err(error) => return self.fail(task, error),
         };
         self.threads.set(self.threads.get() + 1);
+        self.core.note_threads(self.threads.get());
         self.shared()
             .board
             .publish_threads(self.index, self.threads.get());
         let body = move |me| {
-            context::with_reactor(|reactor| {
+            with_reactor(|reactor| {
                 let reactor = reactor.expect("a thread runs on a reactor");
                 reactor.run_tasks(me, task, position);
             });
@@ -151,7 +153,7 @@ impl Reactor {
     }
 
     #[cold]
-    fn fail(&self, task: Task, error: crate::Error) {
+    fn fail(&self, task: Task, error: Error) {
         let (shared, terms) = (self.shared(), task.terms());
         terms.held.release(shared, terms.class.as_ref(), self.index);
         shared.report(&error);
@@ -170,18 +172,18 @@ impl Reactor {
             ..
         } = *task.terms();
         if held.is_overdrawn() {
-            self.overdraft.add(me.parker());
+            self.add_overdrawn(me.parker());
         }
         // Such a thread's permit is always one of the pool's.
         let is_plain = position == 0 && stack_size == 0 && held.is_plain();
         loop {
-            let (finished, class) = task.run(me);
+            let (finished, class) = task.run_on_terms(me);
             let next = if is_plain && self.has_plain_successor() {
                 self.finish(me, finished);
                 self.next_plain_task(held)
             } else {
-                let seat = (position, stack_size, class.as_ref());
-                self.finish_and_go_on(me, finished, seat, &mut held)
+                let needs = (position, stack_size, class.as_ref());
+                self.finish_and_go_on(me, finished, needs, &mut held)
             };
             let Some(next) = next else {
                 return;
@@ -212,7 +214,7 @@ impl Reactor {
 
     /// Gives up the permits if there is none after all, as when dropping a result has parked.
     #[inline(always)]
-    fn next_plain_task(&self, held: Held) -> Option<Task> {
+    fn next_plain_task(&self, held: HeldPermits) -> Option<Task> {
         let next = self.backlog.pop_plain();
         if next.is_none() {
             held.release(self.shared(), None, self.index);
@@ -228,7 +230,7 @@ impl Reactor {
         me: Running,
         finished: Finished,
         (position, stack_size, class): (usize, usize, Option<&Class>),
-        held: &mut Held,
+        held: &mut HeldPermits,
     ) -> Option<Task> {
         let (shared, own) = (self.shared(), *held);
         // One that holds its own permits needs only the stack.
@@ -252,7 +254,7 @@ impl Reactor {
         }
         self.finish(me, finished);
         if own.is_overdrawn() {
-            self.overdraft.remove(me.parker());
+            self.remove_overdrawn(me.parker());
         }
         if !may_go_on {
             return None;
@@ -264,7 +266,7 @@ impl Reactor {
                 queue.blocked = None;
             }
             let next = fits(queue, keeps_permits).then(|| queue.pop()).flatten();
-            queue.forget_waits_if_empty();
+            queue.end_shortage_if_empty();
             next
         });
         let Some(mut next) = next else {
@@ -280,11 +282,12 @@ impl Reactor {
         Some(next)
     }
 
-    /// Takes back the seat of a thread that has ended.
+    /// Takes back the stack of a thread that has ended.
     #[inline(never)]
     pub(super) fn retire(&self, parker: &'static Parker, stack: Stack) {
-        self.seats.borrow_mut().put(Seat { parker, stack });
+        self.stacks.borrow_mut().put(IdleStack { parker, stack });
         self.threads.set(self.threads.get() - 1);
+        self.core.note_threads(self.threads.get());
         self.note_fewer_threads();
         self.publish_load();
     }

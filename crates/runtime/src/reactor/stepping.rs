@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::Reactor;
-use crate::sched::Calls;
-use crate::{clock, context};
+use crate::switch::context;
+use crate::sys::clock;
 
 /// How a turn ended.
 #[derive(Clone, Copy)]
@@ -22,12 +22,12 @@ impl Reactor {
     /// call after its first `calls`. A real turn can end at any of those points too.
     pub(crate) fn step(&self, credit: u32, calls: u32) -> Step {
         self.core.mailbox().end_doze();
-        self.core.allowance.set(Calls::new(calls));
+        self.core.simulated_calls.set(Some(calls));
         self.pace.set_credit(credit);
         self.resume_idle();
         self.note_time(clock::now());
         let mut step = Step::Worked;
-        context::enter_unbiased(&self.core, Some(self), || {
+        self.enter_briefly(|| {
             step = match self.turn_and_rest() {
                 None => Step::Stopped,
                 Some(true) => Step::Worked,
@@ -47,6 +47,10 @@ impl Reactor {
         step
     }
 
+    fn enter_briefly(&self, run: impl FnOnce()) {
+        self.as_current(|| context::enter_unbiased(&self.core, run));
+    }
+
     pub(super) fn doze(&self) {
         self.core
             .mailbox()
@@ -59,7 +63,7 @@ impl Reactor {
     }
 
     pub(crate) fn answer_inspections(&self) {
-        context::enter_unbiased(&self.core, Some(self), || {
+        self.enter_briefly(|| {
             while let Some(inspection) = self.shared().doors[self.index].inspections.pop() {
                 self.inspect(inspection);
             }

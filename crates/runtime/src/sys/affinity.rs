@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 
-/// The kernel's largest configuration. `libc::cpu_set_t` stops at 1,024.
+/// The kernel's largest configuration. `libc::cpu_set_t` and rustix's `CpuSet` stop at 1,024.
 const MAX_CPUS: usize = 8192;
 const WORD_BITS: usize = usize::BITS as usize;
 type Mask = [usize; MAX_CPUS / WORD_BITS];

@@ -1,52 +1,57 @@
 //! What an idle reactor sleeps on. A ring before the sleep ends that sleep at once.
-#![allow(unsafe_code)]
+
+use std::num::NonZeroU64;
 
 #[cfg(not(loom))]
 mod imp {
-    use std::fs::File;
-    use std::io::{self, Read, Write};
-    use std::os::fd::{AsRawFd, FromRawFd, RawFd};
-    use std::ptr;
-    use std::time::Duration;
+    use std::io;
+    use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::Relaxed;
+    use std::time::{Duration, Instant};
 
+    use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
     use smallvec::SmallVec;
 
-    pub(crate) struct Bell(File);
+    pub(crate) struct Bell {
+        eventfd: OwnedFd,
+        made_at: Instant,
+        /// The time of the latest ring, in nanoseconds since `made_at`.
+        rung_at: AtomicU64,
+    }
 
     impl Bell {
         pub(crate) fn new() -> io::Result<Self> {
-            // SAFETY: the call takes no pointers.
-            match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) } {
-                -1 => Err(io::Error::last_os_error()),
-                // SAFETY: the descriptor is new, and nothing else owns it.
-                fd => Ok(Self(unsafe { File::from_raw_fd(fd) })),
-            }
+            Ok(Self {
+                eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+                made_at: Instant::now(),
+                rung_at: AtomicU64::new(0),
+            })
         }
 
         pub(crate) fn ring(&self) {
+            let now = self.made_at.elapsed().as_nanos() as u64;
+            self.rung_at.store(now, Relaxed);
             // This fails only when the counter is full, and then the bell is already ringing.
-            let _ = (&self.0).write(&1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
         }
 
-        /// Returns after a ring, a signal or the timeout, or when one of `also` is readable.
-        pub(crate) fn sleep(&self, also: &[RawFd], timeout: Option<Duration>) {
-            let mut watched: SmallVec<[libc::pollfd; 8]> = [self.0.as_raw_fd()]
-                .iter()
-                .chain(also)
-                .map(|&fd| libc::pollfd {
-                    fd,
-                    events: libc::POLLIN,
-                    revents: 0,
-                })
+        /// Returns after a ring, a signal or the timeout, or when one of `also` is readable. If the
+        /// bell has rung, it says when.
+        #[allow(unsafe_code)]
+        pub(crate) fn sleep(&self, also: &[RawFd], timeout: Option<Duration>) -> Option<Instant> {
+            // SAFETY: the reactor's pollers lent these for this sleep, and none runs or is dropped
+            // before it ends (invariant 1). They are only polled.
+            let also = also.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
+            let all = [self.eventfd.as_fd()].into_iter().chain(also);
+            let mut watched: SmallVec<[PollFd<'_>; 8]> = all
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();
-            let timeout = timeout.map(crate::sys::timespec);
-            let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-            let count = watched.len() as libc::nfds_t;
-            // SAFETY: the array has `count` entries, and the timeout is null or valid.
-            unsafe { libc::ppoll(watched.as_mut_ptr(), count, timeout, ptr::null()) };
-            if watched[0].revents != 0 {
-                let _ = (&self.0).read(&mut [0; 8]);
-            }
+            let _ = poll(&mut watched, timeout.map(crate::sys::timespec).as_ref());
+            (!watched[0].revents().is_empty()).then(|| {
+                let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
+                self.made_at + Duration::from_nanos(self.rung_at.load(Relaxed))
+            })
         }
     }
 }
@@ -54,7 +59,8 @@ mod imp {
 #[cfg(loom)]
 mod imp {
     use loom::sync::{Condvar, Mutex};
-    use std::{io, os::fd::RawFd, time::Duration};
+    use std::time::{Duration, Instant};
+    use std::{io, os::fd::RawFd};
 
     pub(crate) struct Bell(Mutex<bool>, Condvar);
 
@@ -68,11 +74,12 @@ mod imp {
             self.1.notify_one();
         }
 
-        pub(crate) fn sleep(&self, _: &[RawFd], _: Option<Duration>) {
+        pub(crate) fn sleep(&self, _: &[RawFd], _: Option<Duration>) -> Option<Instant> {
             let mut rung = self.0.lock().unwrap();
             while !std::mem::take(&mut *rung) {
                 rung = self.1.wait(rung).unwrap();
             }
+            None
         }
     }
 }
@@ -81,6 +88,5 @@ pub(crate) use imp::Bell;
 
 /// Lets the calling OS thread's sleeps end within a microsecond, not the default 50.
 pub(crate) fn sharpen_timeouts() {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong) };
+    let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
 }

@@ -1,27 +1,22 @@
 //! Sleeping on a word, for plain OS threads. Both calls may wake a sleeper without cause.
-#![allow(unsafe_code)]
 
 use std::time::Duration;
 
-use crate::model::AtomicU32;
+#[cfg(not(loom))]
+use rustix::thread::futex::{self, Flags};
+
+use super::model::AtomicU32;
 
 /// Sleeps while `word` holds `expected`, for at most `timeout`.
 #[cfg(not(loom))]
 pub(crate) fn wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
     let timeout = timeout.map(super::timespec);
-    let timeout = timeout
-        .as_ref()
-        .map_or(std::ptr::null(), std::ptr::from_ref);
-    let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the word is valid, and the timeout is null or valid.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, expected, timeout) };
+    let _ = futex::wait(word, Flags::PRIVATE, expected, timeout.as_ref());
 }
 
 #[cfg(not(loom))]
 pub(crate) fn wake(word: &AtomicU32) {
-    let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the word is valid.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, 1) };
+    let _ = futex::wake(word, Flags::PRIVATE, 1);
 }
 
 #[cfg(loom)]

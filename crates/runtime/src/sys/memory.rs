@@ -5,13 +5,11 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::{fs, io, ptr};
 
-/// From `linux/mman.h`, since Linux 6.13.
-const MADV_GUARD_INSTALL: libc::c_int = 102;
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+pub(crate) use rustix::param::page_size;
 
-pub(crate) fn page_size() -> usize {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
+/// From `linux/mman.h`, since Linux 6.13. rustix does not know it.
+const MADV_GUARD_INSTALL: libc::c_int = 102;
 
 /// Has all OS threads that start later share one heap. glibc otherwise reserves 64 MiB of address
 /// space for each, which can use up a limit on it. Never parks.
@@ -28,17 +26,14 @@ pub(crate) struct Mapping(Range<usize>);
 
 impl Mapping {
     pub(crate) fn new(bytes: usize) -> io::Result<Self> {
-        let rights = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
         // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), bytes, rights, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), bytes, rights, flags) }?;
         // A huge page would commit many stacks at the first touch of one. This fails only where
         // the kernel has no huge pages.
-        // SAFETY: the range is the new mapping.
-        unsafe { libc::madvise(start, bytes, libc::MADV_NOHUGEPAGE) };
+        // SAFETY: the range is the new mapping, and this advice changes none of its bytes.
+        let _ = unsafe { mm::madvise(start, bytes, Advice::LinuxNoHugepage) };
         let start = start.expose_provenance();
         Ok(Self(start..start + bytes))
     }
@@ -55,19 +50,20 @@ impl Mapping {
         let start = ptr::with_exposed_provenance_mut(pages.start);
         // Locked memory refuses guard regions, so `mprotect` backs them up on any kernel.
         // SAFETY: the caller gives up the pages.
-        let guarded = unsafe {
-            has_guard_regions() && libc::madvise(start, pages.len(), MADV_GUARD_INSTALL) == 0
-                || libc::mprotect(start, pages.len(), libc::PROT_NONE) == 0
-        };
-        guarded.then_some(()).ok_or_else(io::Error::last_os_error)
+        unsafe {
+            if !has_guard_regions() || libc::madvise(start, pages.len(), MADV_GUARD_INSTALL) != 0 {
+                mm::mprotect(start, pages.len(), MprotectFlags::empty())?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.0.start);
-        // SAFETY: the range is ours, and whoever lent addresses from it has kept it alive.
-        unsafe { libc::munmap(start, self.0.len()) };
+        // SAFETY: the range is ours, and each stack that was carved from it kept it alive (invariant 5).
+        let _ = unsafe { mm::munmap(start, self.0.len()) };
     }
 }
 

@@ -1,17 +1,22 @@
-//! Linux system calls, behind safe functions.
+//! System calls, the clock and atomics, behind safe functions. rustix makes the calls that it knows.
 
 pub(crate) mod affinity;
 pub(crate) mod barrier;
 pub(crate) mod bell;
+pub(crate) mod clock;
 pub(crate) mod futex;
 pub(crate) mod memory;
+pub(crate) mod model;
 pub(crate) mod os_thread;
 pub(crate) mod overflow;
 pub(crate) mod prefetch;
+pub(crate) mod snapshot;
+mod static_ref;
 pub(crate) mod unwind;
 
 use std::panic::{self, AssertUnwindSafe};
-use std::time::Duration;
+
+pub use static_ref::StaticRef;
 
 /// Runs `f`, and aborts the process if it unwinds.
 #[inline(always)]
@@ -40,8 +45,9 @@ pub(crate) fn contain<R>(f: impl FnOnce() -> R) -> Option<R> {
         .ok()
 }
 
-fn timespec(duration: Duration) -> libc::timespec {
-    libc::timespec {
+#[cfg(not(loom))]
+fn timespec(duration: std::time::Duration) -> rustix::event::Timespec {
+    rustix::event::Timespec {
         tv_sec: duration.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: duration.subsec_nanos() as _,
     }

@@ -8,11 +8,13 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{mem, ptr};
 
+use super::snapshot::Registers;
+
 /// Ignored by default, and so harmless if it goes astray.
 const SIGNAL: c_int = libc::SIGURG;
 
 /// Says whether it was expecting the signal.
-type Handler = fn() -> bool;
+type Handler = fn(&Registers) -> bool;
 
 /// Ours, and the one that it has replaced.
 static HANDLERS: OnceLock<(Handler, libc::sigaction)> = OnceLock::new();
@@ -28,10 +30,8 @@ impl OsThread {
     pub(crate) fn current() -> Self {
         let mut clock = 0;
         // SAFETY: the calling thread is alive.
-        let id = unsafe {
-            libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock);
-            libc::gettid()
-        };
+        unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+        let id = rustix::thread::gettid().as_raw_pid();
         let stat_path = format!("/proc/self/task/{id}/stat");
         Self {
             id,
@@ -41,7 +41,7 @@ impl OsThread {
     }
 
     pub(crate) fn cpu_time(&self) -> Duration {
-        let mut time = super::timespec(Duration::ZERO);
+        let mut time = libc::timespec::default();
         // SAFETY: the kernel writes one `timespec`, or refuses the clock.
         unsafe { libc::clock_gettime(self.clock, &mut time) };
         Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
@@ -58,14 +58,13 @@ impl OsThread {
     /// Has it run `handler` as a signal handler. Every call passes the same one.
     pub(crate) fn interrupt(&self, handler: Handler) {
         HANDLERS.get_or_init(|| (handler, install()));
-        // SAFETY: the calls take no pointers, and the signal reaches no other process.
-        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), self.id, SIGNAL) };
+        let process = rustix::process::getpid().as_raw_pid();
+        // SAFETY: the call takes no pointers, and the signal reaches no other process.
+        unsafe { libc::syscall(libc::SYS_tgkill, process, self.id, SIGNAL) };
     }
 }
 
 fn install() -> libc::sigaction {
-    // The unwinder sets itself up at its first use.
-    super::unwind::walk(None, |_, _| ());
     // SAFETY: all-zero is a valid `sigaction`, and `on_signal` has the form that `SA_SIGINFO` needs.
     unsafe {
         let (mut action, mut previous): (libc::sigaction, libc::sigaction) = mem::zeroed();
@@ -80,10 +79,11 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, regist
     let Some((handler, previous)) = HANDLERS.get() else {
         return;
     };
-    // SAFETY: the kernel passes a valid `siginfo_t`, and `errno` is this OS thread's.
+    // SAFETY: the kernel passes a valid `siginfo_t` and context, and `errno` is this OS thread's.
     unsafe {
         let errno = ptr::read(libc::__errno_location());
-        let is_ours = (*info).si_code == libc::SI_TKILL && handler();
+        let is_ours =
+            (*info).si_code == libc::SI_TKILL && handler(&Registers::of_signal(registers.cast()));
         ptr::write(libc::__errno_location(), errno);
         if !is_ours {
             super::overflow::call_handler(previous, signal, info, registers);

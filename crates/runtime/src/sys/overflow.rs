@@ -1,21 +1,29 @@
 //! Turns a fault in a stack's guard into an abort that names the thread.
 #![allow(unsafe_code)]
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::{Once, OnceLock};
 use std::{mem, ptr};
 
 use super::memory::Mapping;
-use crate::sched::Running;
 
 const SIGNAL_STACK_BYTES: usize = 64 << 10;
 
-static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+/// Describes the overflow that a fault at an address stands for, if it is one. It runs in a signal
+/// handler, so it neither allocates nor locks.
+pub(crate) type Describe = fn(usize, &mut dyn io::Write) -> bool;
 
-/// Runs `f` with overflows on this OS thread reported.
-pub(crate) fn reporting<R>(signal_stack: &SignalStack, f: impl FnOnce() -> R) -> R {
+/// Ours, and the action that it has replaced.
+static HANDLERS: OnceLock<(Describe, libc::sigaction)> = OnceLock::new();
+
+/// Runs `f` with overflows on this OS thread reported. Every call passes the same `describe`.
+pub(crate) fn reporting<R>(
+    signal_stack: &SignalStack,
+    describe: Describe,
+    f: impl FnOnce() -> R,
+) -> R {
     static INSTALL: Once = Once::new();
-    INSTALL.call_once(install);
+    INSTALL.call_once(|| install(describe));
     let addresses = signal_stack.0.addresses();
     let ours = libc::stack_t {
         ss_sp: ptr::with_exposed_provenance_mut(addresses.start),
@@ -41,12 +49,12 @@ impl SignalStack {
     }
 }
 
-fn install() {
+fn install(describe: Describe) {
     // SAFETY: all-zero is a valid `sigaction`, and `on_fault` has the form that `SA_SIGINFO` needs.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(libc::SIGSEGV, ptr::null(), &mut action);
-        PREVIOUS.get_or_init(|| action);
+        HANDLERS.get_or_init(|| (describe, action));
         action.sa_sigaction = on_fault as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
         libc::sigaction(libc::SIGSEGV, &action, ptr::null_mut());
@@ -63,15 +71,17 @@ unsafe extern "C" fn on_fault(
 ) {
     // SAFETY: the kernel passes a valid `siginfo_t`.
     let address = unsafe { (*info).si_addr() }.addr();
-    if let Some(thread) = Running::thread()
-        && let Some(stack_size) = thread.size_of_stack_guarded_at(address)
-    {
-        report(thread, stack_size);
-        std::process::abort();
-    }
-    let Some(previous) = PREVIOUS.get() else {
+    let Some((describe, previous)) = HANDLERS.get() else {
         std::process::abort()
     };
+    let mut text = io::Cursor::new([0; 1024]);
+    if describe(address, &mut text) {
+        let _ = rustix::io::write(
+            rustix::stdio::stderr(),
+            &text.get_ref()[..text.position() as usize],
+        );
+        std::process::abort();
+    }
     // SAFETY: the arguments are the kernel's.
     unsafe {
         if let libc::SIG_DFL | libc::SIG_IGN = previous.sa_sigaction {
@@ -102,26 +112,4 @@ pub(super) unsafe fn call_handler(
             handler => mem::transmute::<usize, PlainHandler>(handler)(signal),
         }
     }
-}
-
-/// Neither allocates nor locks.
-fn report(thread: Running, stack_size: usize) {
-    let mut text = io::Cursor::new([0; 1024]);
-    let _ = thread.with_header(|task| {
-        let name = task.and_then(|task| task.name()).unwrap_or("<unnamed>");
-        let name = name[..name.floor_char_boundary(100)].escape_debug();
-        write!(text, "\nrmi thread '{name}'")?;
-        task.map_or(Ok(()), |task| {
-            write!(text, " (spawned at {})", task.spawned_at)
-        })
-    });
-    let _ = writeln!(
-        text,
-        " has overflowed its stack of {} KiB; raise stack_size, for this thread on rmi::Builder \
-         or for all on Runtime::builder()",
-        stack_size >> 10
-    );
-    let length = text.position() as usize;
-    // SAFETY: the buffer holds `length` bytes.
-    unsafe { libc::write(libc::STDERR_FILENO, text.get_ref().as_ptr().cast(), length) };
 }

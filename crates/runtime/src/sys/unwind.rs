@@ -1,26 +1,26 @@
-//! Return addresses, without allocating or locking.
-#![allow(unsafe_code)]
+//! The caller's own return addresses. The C runtime's unwinder takes locks, so this is not for a
+//! signal handler, which takes a [snapshot](super::snapshot) instead.
 
 use std::ops::Range;
 
 pub(crate) const MOST_FRAMES: usize = 96;
 
-/// Passes the caller's return addresses to `take`, innermost first. With a `stack`, only those of
-/// the frames on it.
+/// The return addresses of the caller's frames that are on `stack`, innermost first.
 #[inline(never)]
-pub(crate) fn walk(stack: Option<Range<usize>>, mut take: impl FnMut(usize, usize)) {
-    let mut taken = 0;
+pub(crate) fn walk(stack: Range<usize>) -> Vec<usize> {
+    let mut addresses = Vec::new();
     let visit = |frame: &backtrace::Frame| {
-        if stack
-            .as_ref()
-            .is_some_and(|stack| !stack.contains(&frame.sp().addr()))
-        {
-            return taken == 0;
+        if !stack.contains(&frame.sp().addr()) {
+            return addresses.is_empty();
         }
-        take(taken, frame.ip().addr());
-        taken += 1;
-        taken < MOST_FRAMES
+        addresses.push(frame.ip().addr());
+        addresses.len() < MOST_FRAMES
     };
-    // SAFETY: the lock that this leaves out is for Windows. The C runtime's unwinder needs none.
-    unsafe { backtrace::trace_unsynchronized(visit) };
+    // SAFETY: the lock that this leaves out is for Windows. A reactor must not wait for it, since
+    // another OS thread holds it while it reads symbols (invariant 2).
+    #[allow(unsafe_code)]
+    unsafe {
+        backtrace::trace_unsynchronized(visit);
+    }
+    addresses
 }

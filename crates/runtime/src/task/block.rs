@@ -4,8 +4,6 @@ use std::alloc::{self, Layout};
 use std::cell::Cell;
 use std::ptr::{self, NonNull};
 
-use crate::context;
-
 #[repr(C, align(16))]
 struct Block {
     next: *mut Block,
@@ -14,26 +12,37 @@ struct Block {
 
 const MOST_SPARE: usize = 4096;
 
-/// A reactor's spare blocks.
-pub(crate) struct Blocks {
+/// The spare blocks of an OS thread.
+struct Blocks {
     first: Cell<*mut Block>,
-    count: Cell<usize>,
+    /// How many more it may keep. That is none, unless it is a reactor.
+    room: Cell<usize>,
+}
+
+std::thread_local! {
+    static SPARE: Blocks = const { Blocks { first: Cell::new(ptr::null_mut()), room: Cell::new(0) } };
+}
+
+/// Has the calling OS thread reuse blocks while `run` runs, which does not unwind.
+pub(crate) fn reusing_blocks(run: impl FnOnce()) {
+    SPARE.with(|spare| {
+        spare.room.set(MOST_SPARE);
+        run();
+        while let Some(block) = spare.pop() {
+            // SAFETY: a spare block is unused, and has a block's layout (rule T3).
+            unsafe { alloc::dealloc(block.as_ptr().cast(), Layout::new::<Block>()) };
+        }
+        spare.room.set(0);
+    });
 }
 
 impl Blocks {
-    pub(crate) fn new() -> Self {
-        Self {
-            first: Cell::new(ptr::null_mut()),
-            count: Cell::new(0),
-        }
-    }
-
     #[inline(always)]
     fn pop(&self) -> Option<NonNull<Block>> {
         let block = NonNull::new(self.first.get())?;
-        // SAFETY: `push` wrote the link.
+        // SAFETY: `push` wrote the link, and the block has been ours since (rule T3).
         self.first.set(unsafe { (*block.as_ptr()).next });
-        self.count.set(self.count.get() - 1);
+        self.room.update(|room| room + 1);
         Some(block)
     }
 
@@ -41,18 +50,9 @@ impl Blocks {
     /// The block is unused, and was allocated with `Block`'s layout.
     #[inline(always)]
     unsafe fn push(&self, block: NonNull<Block>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is unused, and large enough for a link (rule T3).
         unsafe { (*block.as_ptr()).next = self.first.replace(block.as_ptr()) };
-        self.count.set(self.count.get() + 1);
-    }
-}
-
-impl Drop for Blocks {
-    fn drop(&mut self) {
-        while let Some(block) = self.pop() {
-            // SAFETY: the promise made to `push`.
-            unsafe { alloc::dealloc(block.as_ptr().cast(), Layout::new::<Block>()) };
-        }
+        self.room.update(|room| room - 1);
     }
 }
 
@@ -71,7 +71,7 @@ const fn layout<T>() -> Layout {
 /// Room for a `T`. The caller writes it, since a value that is made first would be copied there.
 #[inline(always)]
 pub(super) fn allocate<T>() -> NonNull<T> {
-    let spare = || context::with_reactor(|reactor| reactor?.blocks.pop());
+    let spare = || SPARE.with(Blocks::pop);
     let block = fits::<T>().then(spare).flatten().unwrap_or_else(|| {
         // SAFETY: the layout is at least a block's size, or a block's alignment and a header.
         let new = unsafe { alloc::alloc(layout::<T>()) };
@@ -90,17 +90,15 @@ pub(super) unsafe fn free<T>(value: NonNull<T>) {
     impl<T> Drop for Release<T> {
         #[inline(always)]
         fn drop(&mut self) {
-            context::with_reactor(|reactor| match reactor.map(|reactor| &reactor.blocks) {
-                // SAFETY: the value is gone, and a type that fits has a block's layout.
-                Some(spare) if fits::<T>() && spare.count.get() < MOST_SPARE => unsafe {
-                    spare.push(self.0.cast());
-                },
-                // SAFETY: the value is gone, and this is the layout that it was allocated with.
-                _ => unsafe { alloc::dealloc(self.0.as_ptr().cast(), layout::<T>()) },
+            SPARE.with(|spare| match fits::<T>() && spare.room.get() > 0 {
+                // SAFETY: the value is gone (rule T3), and a type that fits has a block's layout.
+                true => unsafe { spare.push(self.0.cast()) },
+                // SAFETY: the value is gone (rule T3), and this is the layout that it was allocated with.
+                false => unsafe { alloc::dealloc(self.0.as_ptr().cast(), layout::<T>()) },
             });
         }
     }
     let _release = Release(value);
-    // SAFETY: the caller's promise.
+    // SAFETY: the value is written, and this is its last use (rule T3).
     unsafe { value.drop_in_place() };
 }

@@ -4,8 +4,9 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::task::Waker;
 
-use crate::model::AtomicU8;
-use crate::park::{Enrolment, Guard, Monitor, Wait};
+use crate::switch::context;
+use crate::sys::model::AtomicU8;
+use crate::wait::{Enrolment, Guard, Monitor, Wait};
 
 /// The task has let go of its block. With `WATCHED`, it is set under the monitor's lock.
 const ENDED: u8 = 1;
@@ -90,7 +91,7 @@ impl Done {
 
     /// Parks until the task has ended or the deadline has passed.
     pub(crate) fn wait(&self, wait: &Wait) {
-        let holds_a_stack = wait.deadline().is_none() && crate::context::current().is_some();
+        let holds_a_stack = wait.deadline().is_none() && context::current().is_some();
         if let Some(guard) = self.watch(u8::from(holds_a_stack) * AWAITED) {
             guard.wait(0, 0, wait);
         }
@@ -117,12 +118,12 @@ mod loom_tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::sched::harness::{explore, on_reactor};
+    use crate::switch::harness::{explore, on_reactor};
 
     #[test]
     fn exactly_one_owner_frees_a_task_however_its_joiner_has_waited() {
         let _limit = rmi_testkit::time_limit();
-        let in_an_hour = crate::clock::deadline_after(Duration::from_secs(3600));
+        let in_an_hour = crate::sys::clock::deadline_after(Duration::from_secs(3600));
         for deadline in [None, Some(None), Some(in_an_hour)] {
             explore(4, move || {
                 let done = Arc::new(Done::new());

@@ -1,16 +1,18 @@
 //! A task: one block of memory with a closure, room for its result, and a way to tell its joiner.
 //!
-//! Two owners share the block, and the later of them to let go frees it:
+//! Two owners share the block. Unsafe code cites these rules:
 //!
-//! | Owner | Has | Lets go by |
-//! | --- | --- | --- |
-//! | [`Task`], then [`Finished`] | the closure and the terms, then the result | ending |
-//! | [`Join`] | the result, once the task has ended | leaving |
+//! - **T1.** A [`Task`], and then its [`Finished`], has the closure, the terms and the result until it
+//!   *ends*. The closure is taken once.
+//! - **T2.** The [`Join`] has the result once the task has ended, until it *leaves*.
+//! - **T3.** The block lives until both have let go, and the later of them frees it.
 #![allow(unsafe_code)]
 
 mod block;
 mod done;
 mod join;
+pub(crate) mod queue;
+mod scope;
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -20,33 +22,17 @@ use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 use std::thread::Result as Outcome;
 
-pub(crate) use block::Blocks;
+pub(crate) use block::reusing_blocks;
 pub(crate) use done::Done;
-use done::Joiner;
 pub(crate) use join::Join;
+pub(crate) use scope::ScopeState;
 
-use crate::park::{Details, Label};
-use crate::pool::Held;
-use crate::sched::Running;
+use crate::error::Error;
+use crate::hooks;
+use crate::switch::Running;
 use crate::sys::contain;
-use crate::thread::ScopeState;
-use crate::{CancelToken, Class, Error, Thread};
-
-/// How a task is to be started.
-#[derive(Default)]
-pub(crate) struct Terms {
-    pub(crate) class: Option<Class>,
-    pub(crate) token: Option<CancelToken>,
-    /// The least stack size in bytes, or 0.
-    pub(crate) stack_size: usize,
-    /// Whether balancing must leave the task where it is.
-    pub(crate) is_pinned: bool,
-    pub(crate) held: Held,
-    /// Balancing has moved it once.
-    pub(crate) has_moved: bool,
-    /// It has no name, and the fields above but `has_moved` were empty when it joined its queue.
-    pub(crate) is_plain: bool,
-}
+use crate::wait::Thread;
+use done::Joiner;
 
 /// The start of every task's block.
 pub(crate) struct Header {
@@ -55,7 +41,7 @@ pub(crate) struct Header {
     /// Made on demand, unless the thread has a name.
     thread: OnceLock<Thread>,
     scope: *const ScopeState,
-    terms: UnsafeCell<Terms>,
+    terms: UnsafeCell<hooks::Terms>,
     done: Done,
 }
 
@@ -99,9 +85,9 @@ impl<F: FnOnce() -> T, T> Whole<F, T> {
     /// # Safety
     /// `header` starts a `Self`, whose `Task` the caller is consuming.
     unsafe fn resolve(header: NonNull<Header>, error: Option<&mut Option<Error>>) -> bool {
-        // SAFETY: the block lives until the task has ended.
+        // SAFETY: the block lives until the task has ended (rule T3).
         let whole = unsafe { header.cast::<Self>().as_ref() };
-        // SAFETY: the closure is the task's. Exactly one arm below calls this, once.
+        // SAFETY: the closure is the task's (rule T1). Exactly one arm below calls this, once.
         let take = || unsafe { ManuallyDrop::take(&mut *whole.closure.get()) };
         let result: Outcome<T> = match error.and_then(Option::take) {
             None => panic::catch_unwind(AssertUnwindSafe(|| take()())),
@@ -111,7 +97,7 @@ impl<F: FnOnce() -> T, T> Whole<F, T> {
             }
         };
         let has_failed = result.is_err();
-        // SAFETY: the result is the task's until it has ended, and is `None` so far.
+        // SAFETY: the result is the task's until it has ended, and is `None` so far (rule T1).
         unsafe { whole.head.result.get().write(Some(result)) };
         has_failed
     }
@@ -119,7 +105,7 @@ impl<F: FnOnce() -> T, T> Whole<F, T> {
     /// # Safety
     /// `header` starts a `Self` that has been resolved, and the caller is its last owner.
     unsafe fn free(header: NonNull<Header>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the block is from `allocate`, and the caller is its last owner (rule T3).
         unsafe { block::free(header.cast::<Self>()) }
     }
 }
@@ -127,7 +113,7 @@ impl<F: FnOnce() -> T, T> Whole<F, T> {
 /// A closure that has not started. Dropping it fails its joiner.
 pub(crate) struct Task(NonNull<Header>);
 
-// SAFETY: `Task::new` has a task that is not `Send` stay on its OS thread.
+// SAFETY: `Task::new` has a task that is not `Send` stay on its OS thread (invariant 1).
 unsafe impl Send for Task {}
 
 impl Task {
@@ -137,7 +123,7 @@ impl Task {
     #[inline(always)]
     pub(crate) unsafe fn new<F: FnOnce() -> T, T>(
         closure: F,
-        terms: Terms,
+        terms: hooks::Terms,
         name: Option<String>,
         spawned_at: &'static Location<'static>,
         scope: Option<&ScopeState>,
@@ -158,7 +144,7 @@ impl Task {
             },
             closure: UnsafeCell::new(ManuallyDrop::new(closure)),
         };
-        // SAFETY: the block is unused, and has room for the value.
+        // SAFETY: the block is unused, and has room for the value (rule T3).
         unsafe { whole.write(value) };
         let task = Self(whole.cast());
         if name.is_some() {
@@ -173,71 +159,62 @@ impl Task {
 
     #[inline(always)]
     fn header(&self) -> &Header {
-        // SAFETY: the block lives until the task has ended, which consumes it.
+        // SAFETY: the block lives until the task has ended, which consumes it (rule T3).
         unsafe { self.0.as_ref() }
     }
 
     #[inline(always)]
-    pub(crate) fn terms(&self) -> &Terms {
-        // SAFETY: the terms are the task's.
+    pub(crate) fn terms(&self) -> &hooks::Terms {
+        // SAFETY: the terms are the task's (rule T1).
         unsafe { &*self.header().terms.get() }
     }
 
     #[inline(always)]
-    pub(crate) fn terms_mut(&mut self) -> &mut Terms {
-        // SAFETY: the terms are the task's.
+    pub(crate) fn terms_mut(&mut self) -> &mut hooks::Terms {
+        // SAFETY: the terms are the task's (rule T1).
         unsafe { &mut *self.header().terms.get() }
+    }
+
+    /// The thread's identity, if it has been made.
+    pub(crate) fn identity(&self) -> Option<&Thread> {
+        self.header().thread.get()
     }
 
     /// Whether a thread has parked until this task ends.
     pub(crate) fn is_awaited(&self) -> bool {
-        // SAFETY: the scope waits until this task has left it.
+        // SAFETY: the scope waits until this task has left it (invariant 5).
         let scope = unsafe { self.header().scope.as_ref() };
         self.header().done.is_awaited() || scope.is_some_and(ScopeState::is_awaited)
     }
 
     /// Whether this is the task at `address`, or belongs to the scope there.
     pub(crate) fn is_part_of(&self, address: usize) -> bool {
-        self.0.addr().get() == address || self.header().scope.addr() == address
+        self.address() == address || self.header().scope.addr() == address
     }
 
-    /// Calls the closure as `me`, and drops its thread-locals. Returns the task's class too.
+    pub(crate) fn address(&self) -> usize {
+        self.0.addr().get()
+    }
+
+    /// Calls the closure as `me`, and drops its thread-locals.
     #[inline(always)]
-    pub(crate) fn run(mut self, me: Running) -> (Finished, Option<Class>) {
+    pub(crate) fn run(self, me: Running) -> Finished {
         let label = &me.parker().label;
         label.begin_task(self.header().spawned_at, self.header().scope.addr());
-        let class = (!self.terms().is_plain).then(|| self.show_details(label));
         let task = ManuallyDrop::new(self);
         let has_failed = me.as_task(task.header(), || {
-            // SAFETY: this consumes the task.
+            // SAFETY: this consumes the task (rule T1).
             let has_failed = unsafe { (task.header().actions.resolve)(task.0, None) };
             me.locals().destroy();
             has_failed
         });
         let header = task.0;
-        (Finished { header, has_failed }, class.flatten())
-    }
-
-    /// Gives the thread the task's name, class and token. Returns the class.
-    #[inline(never)]
-    fn show_details(&mut self, label: &Label) -> Option<Class> {
-        let named = self.header().thread.get().cloned();
-        let terms = self.terms_mut();
-        let (class, token) = (terms.class.take(), terms.token.take());
-        if named.is_some() || class.is_some() || token.is_some() {
-            label.set_details(Details {
-                named,
-                class: class.as_ref().map_or(0, Class::id),
-                is_on_reserve: terms.held.is_on_reserve(),
-                token,
-            });
-        }
-        class
+        Finished { header, has_failed }
     }
 
     /// Drops the closure uncalled, and gives the joiner `error` as its panic's payload.
     pub(crate) fn fail(self, error: Error) {
-        // SAFETY: the task is not used or dropped again.
+        // SAFETY: the task is not used or dropped again (rule T1).
         unsafe { ManuallyDrop::new(self).fail_in_place(error) }
     }
 
@@ -247,7 +224,7 @@ impl Task {
     unsafe fn fail_in_place(&mut self, error: Error) {
         drop(std::mem::take(self.terms_mut()));
         let header = self.0;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives up the task (rule T1).
         let has_failed = unsafe { (self.header().actions.resolve)(header, Some(&mut Some(error))) };
         Finished { header, has_failed }.publish();
     }
@@ -255,7 +232,7 @@ impl Task {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        // SAFETY: the task is being dropped.
+        // SAFETY: the task is being dropped (rule T1).
         unsafe { self.fail_in_place(Error::ShutDown) }
     }
 }
@@ -272,7 +249,7 @@ impl Finished {
     #[inline(always)]
     pub(crate) fn publish(self) {
         let header = self.header.as_ptr();
-        // SAFETY: the block lives until the task has ended.
+        // SAFETY: the block lives until the task has ended (rule T3).
         let is_published = unsafe { (*header).scope.is_null() && (*header).done.try_end() };
         if !is_published {
             self.publish_slowly();
@@ -282,20 +259,20 @@ impl Finished {
     #[inline(never)]
     fn publish_slowly(self) {
         let header = self.header.as_ptr();
-        // SAFETY: the block lives until the task has ended.
+        // SAFETY: the block lives until the task has ended (rule T3).
         let (done, scope, free) =
             unsafe { (&(*header).done, (*header).scope, (*header).actions.free) };
-        // SAFETY: the scope waits until this task has left it.
+        // SAFETY: the scope waits until this task has left it (invariant 5).
         if let Some(scope) = unsafe { scope.as_ref() }.filter(|_| self.has_failed) {
             scope.count_failure();
         }
         match done.end() {
-            // SAFETY: the joiner has let go, so this is the last owner.
+            // SAFETY: the joiner has let go, so this is the last owner (rule T3).
             Joiner::Gone => drop(contain(|| unsafe { free(self.header) })),
             Joiner::Present(waker) => drop(waker.map(|waker| contain(|| waker.wake()))),
         }
         if !scope.is_null() {
-            // SAFETY: the task entered the scope, and holds nothing borrowed any more.
+            // SAFETY: the task entered the scope, and holds nothing borrowed any more (invariant 5).
             unsafe { ScopeState::leave(scope) };
         }
     }

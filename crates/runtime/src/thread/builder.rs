@@ -1,22 +1,15 @@
 //! The settings of one thread.
-#![allow(unsafe_code)]
 
 use std::io;
 use std::panic::Location;
 
+use super::closure::Closure;
+use super::join::{JoinHandle, ScopedJoinHandle};
+use super::scope::Scope;
 use super::submit::Start;
-use super::{JoinHandle, Scope, ScopedJoinHandle};
-use crate::{CancelToken, Class, Error, Handle, TrySpawnError, context};
-
-const MOST_STACK: usize = 16 << 30;
-
-#[inline]
-pub(crate) fn check_stack_size(bytes: usize) -> Result<(), Error> {
-    match bytes {
-        ..=MOST_STACK => Ok(()),
-        _ => Err(Error::invalid("stack_size", bytes, "at most 16 GiB")),
-    }
-}
+use crate::error::{Error, TrySpawnError};
+use crate::reactor::{Class, Handle};
+use crate::wait::CancelToken;
 
 /// The settings of one thread, as in `std::thread::Builder`. None of its calls parks.
 ///
@@ -101,8 +94,7 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        // SAFETY: `F` and `T` are `Send` and `'static`.
-        let join = unsafe { self.submit(None, None, Start::Whenever, f) };
+        let join = self.submit(None, Start::Whenever, Closure::new(f));
         Ok(JoinHandle(join.map_err(Error::from)?))
     }
 
@@ -116,8 +108,8 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        // SAFETY: `F` and `T` are `Send` and `'static`.
-        unsafe { self.submit(None, None, Start::OnlyWithRoom, f) }.map(JoinHandle)
+        self.submit(None, Start::OnlyWithRoom, Closure::new(f))
+            .map(JoinHandle)
     }
 
     /// Like [`spawn_local`](crate::spawn_local).
@@ -131,9 +123,7 @@ impl Builder {
         F: FnOnce() -> T + 'static,
         T: 'static,
     {
-        let builder = self.pinned_here()?;
-        // SAFETY: the task is pinned to the caller's reactor, and `F` and `T` are `'static`.
-        let join = unsafe { builder.submit(None, None, Start::Whenever, f) };
+        let join = self.submit(None, Start::Whenever, Closure::local(f));
         Ok(JoinHandle(join.map_err(Error::from)?))
     }
 
@@ -162,27 +152,11 @@ impl Builder {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        // SAFETY: `F` and `T` are `Send` and `'static`.
-        match unsafe { self.submit(runtime, None, Start::Whenever, f) } {
-            Ok(join) => JoinHandle(join),
-            // SAFETY: the same.
-            Err(refused) => JoinHandle(unsafe { refused.into_failed_task(None) }),
-        }
-    }
-
-    /// Pins the task to the caller's reactor, or fails if the settings say otherwise.
-    #[inline]
-    pub(super) fn pinned_here(self) -> Result<Self, Error> {
-        let here = context::with_reactor(|reactor| {
-            let reactor = reactor.ok_or(Error::NotOnReactor)?;
-            let mut named = self
-                .runtime
-                .iter()
-                .chain(self.class.iter().map(Class::runtime));
-            let is_here = named.all(|runtime| *runtime == reactor.handle)
-                && self.reactor.is_none_or(|index| index == reactor.index);
-            is_here.then_some(reactor.index).ok_or(Error::NotOnReactor)
-        })?;
-        Ok(self.reactor(here))
+        JoinHandle(
+            match self.submit(runtime, Start::Whenever, Closure::new(f)) {
+                Ok(join) => join,
+                Err(TrySpawnError { closure, error }) => Closure::new(closure).fail(error),
+            },
+        )
     }
 }

@@ -4,8 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
-use super::Thread;
-use crate::park::{Wait, spend};
+use crate::wait::{Thread, Wait, spend};
 
 /// An identity of its own, so that wakes do not mix with the caller's unparks.
 struct Signal(Thread);

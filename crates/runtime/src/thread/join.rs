@@ -6,19 +6,9 @@ use std::thread::Result as Outcome;
 use std::time::Duration;
 use std::{fmt, panic};
 
-use super::{ScopeState, Thread};
-use crate::clock;
-use crate::park::{Awaiting, Enrolment, Mode, Wait, note_failed_try};
-use crate::task::{Done, Header, Join};
-
-/// An event that happens once, which `select` can wait for.
-pub trait Latched {
-    /// Whether it has happened.
-    fn has_happened(&self) -> bool;
-
-    /// Joins its line unless it has happened, and says whether it joined.
-    fn enrol<'a>(&'a self, enrolment: &mut Enrolment<'a>, key: usize) -> bool;
-}
+use crate::sys::clock;
+use crate::task::{Done, Header, Join, ScopeState};
+use crate::wait::{Awaiting, Enrolment, Latched, Mode, Thread, Wait, note_failed_try, spend};
 
 /// The right to join a thread, as in `std::thread::JoinHandle`. Dropping it detaches the thread.
 ///
@@ -52,7 +42,7 @@ macro_rules! handle_methods {
             #[inline]
             #[track_caller]
             pub(super) fn wait(self, wait: &Wait) -> Outcome<T> {
-                crate::park::spend(1);
+                spend(1);
                 if !self.0.done().has_ended() {
                     await_end(self.0.header(), self.0.done(), *wait);
                 }
@@ -77,7 +67,7 @@ macro_rules! handle_methods {
             #[track_caller]
             pub fn join_timeout(self, timeout: Duration) -> Result<Outcome<T>, Self> {
                 let wait = Wait::new(&"join").until(clock::deadline_after(timeout));
-                crate::park::spend(1);
+                spend(1);
                 self.0.done().wait(&wait);
                 self.take()
             }

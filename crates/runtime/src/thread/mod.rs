@@ -1,10 +1,14 @@
 //! The API that mirrors `std::thread`.
 
 mod builder;
+mod cancel;
+mod closure;
+mod current;
 mod future;
-mod identity;
+mod handle;
 mod join;
 mod local_key;
+mod per_reactor;
 mod scope;
 mod submit;
 
@@ -12,19 +16,20 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 pub use builder::Builder;
-pub(crate) use builder::check_stack_size;
+pub use cancel::{is_cancelled, watched_token};
+pub use current::{current, park, park_timeout};
 pub use future::block_on_future;
-pub use identity::{Thread, ThreadId, current, park, park_timeout};
-pub use join::{JoinHandle, Latched, ScopedJoinHandle};
+pub use join::{JoinHandle, ScopedJoinHandle};
 pub use local_key::LocalKey;
-pub(crate) use local_key::Locals;
+pub use per_reactor::PerReactor;
 pub use scope::{Scope, scope};
-pub(crate) use scope::{ScopeState, run_borrowing};
-pub(crate) use submit::submit_to_helper;
 
-use crate::park::{Wait, assert_may_park};
-use crate::sched::Running;
-use crate::{Handle, TrySpawnError, clock, context};
+use crate::error::TrySpawnError;
+use crate::reactor::{Handle, with_reactor};
+use crate::switch::Running;
+use crate::sys::clock;
+use crate::wait::{Wait, assert_may_park};
+use submit::submit_plain;
 
 /// Submits `f` as a task, which becomes a thread when a reactor starts it. Never parks.
 ///
@@ -49,7 +54,7 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    JoinHandle(submit::submit_plain(f))
+    JoinHandle(submit_plain(f))
 }
 
 /// Like [`spawn`], on the reactor with this index. Never parks.
@@ -143,8 +148,9 @@ pub fn yield_now() {
         assert_may_park(wait);
         std::thread::yield_now();
     }
-    if !Running::yield_now() {
-        off_thread(&Wait::new(&"yield_now"));
+    match Running::thread() {
+        Some(thread) => thread.yield_now(),
+        None => off_thread(&Wait::new(&"yield_now")),
     }
 }
 
@@ -179,7 +185,7 @@ pub fn sleep_until(deadline: Instant) {
 /// Never parks.
 #[inline]
 pub fn current_reactor() -> Option<usize> {
-    context::with_reactor(|reactor| Some(reactor?.index))
+    with_reactor(|reactor| Some(reactor?.index))
 }
 
 /// The number of reactors of the caller's runtime. Off any runtime it is std's answer, which on a

@@ -1,58 +1,17 @@
 //! Threads that borrow from their spawner.
-#![allow(unsafe_code)]
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use super::builder::Builder;
+use super::closure::Closure;
+use super::join::ScopedJoinHandle;
 use super::submit::{Start, lend_to_helper};
-use super::{Builder, ScopedJoinHandle};
-use crate::park::{Awaiting, Latch, Mode, Wait, assert_may_park};
-use crate::sys::abort_on_unwind;
-use crate::{CancelToken, Class, Error, Handle, TrySpawnError};
-
-/// Lives on the stack of the call that made the scope.
-pub(crate) struct ScopeState {
-    /// Tasks that have not finished, started or not, and one for the scope's own closure.
-    members: AtomicUsize,
-    /// Failures that no joiner has taken.
-    failures: AtomicUsize,
-    is_empty: Latch,
-    /// A thread has parked until the scope is empty.
-    is_awaited: AtomicBool,
-}
-
-impl ScopeState {
-    pub(crate) fn enter(&self) -> *const Self {
-        self.members.fetch_add(1, Relaxed);
-        self
-    }
-
-    /// # Safety
-    /// The caller has entered, and leaves once. The scope may be gone when this returns.
-    pub(crate) unsafe fn leave(this: *const Self) {
-        // SAFETY: the scope waits for the latch, which only the last member sets.
-        unsafe {
-            if (*this).members.fetch_sub(1, AcqRel) == 1 {
-                (*this).is_empty.set();
-            }
-        }
-    }
-
-    pub(crate) fn is_awaited(&self) -> bool {
-        self.is_awaited.load(Relaxed)
-    }
-
-    pub(crate) fn count_failure(&self) {
-        self.failures.fetch_add(1, Relaxed);
-    }
-
-    pub(super) fn excuse_failure(&self) {
-        self.failures.fetch_sub(1, Relaxed);
-    }
-}
+use crate::error::{Error, TrySpawnError};
+use crate::reactor::{Class, Handle};
+use crate::task::ScopeState;
+use crate::wait::{CancelToken, Wait, assert_may_park};
 
 /// Runs `f` with a [`Scope`], and parks until every thread spawned in it has finished.
 ///
@@ -95,7 +54,8 @@ where
 
 /// Spawns threads that may borrow for `'scope`, as in `std::thread::Scope`. See [`scope`].
 pub struct Scope<'scope, 'env: 'scope> {
-    state: ScopeState,
+    /// Only [`run`](Self::run) makes one, and that closes it.
+    pub(super) state: ScopeState,
     runtime: Option<Handle>,
     token: CancelToken,
     /// The id of the runtime that the token belongs to.
@@ -113,12 +73,7 @@ impl<'env> Scope<'_, 'env> {
         let wait = Wait::new(&"scope");
         assert_may_park(&wait);
         let scope = Scope {
-            state: ScopeState {
-                members: AtomicUsize::new(1),
-                failures: AtomicUsize::new(0),
-                is_empty: Latch::new(()),
-                is_awaited: AtomicBool::new(false),
-            },
+            state: ScopeState::new(),
             token: CancelToken::current(),
             home: Handle::current_id(),
             runtime,
@@ -126,20 +81,9 @@ impl<'env> Scope<'_, 'env> {
             env: PhantomData,
         };
         let result = panic::catch_unwind(AssertUnwindSafe(|| f(&scope)));
-        let state = &scope.state;
-        // Invariant 5: neither return nor unwind while a borrower lives.
-        if state.members.fetch_sub(1, AcqRel) > 1 {
-            let is_thread = crate::context::current().is_some();
-            state.is_awaited.store(is_thread, Relaxed);
-            let _awaiting = Awaiting::new(std::ptr::from_ref(state).addr(), Mode::End, &wait);
-            abort_on_unwind(|| while !state.is_empty.wait(&wait) {});
-            state.is_empty.wait_until_released();
-        }
+        let has_succeeded = scope.state.close(&wait);
         let value = result.unwrap_or_else(|payload| panic::resume_unwind(payload));
-        assert!(
-            state.failures.load(Relaxed) == 0,
-            "a scoped thread panicked"
-        );
+        assert!(has_succeeded, "a scoped thread panicked");
         value
     }
 }
@@ -181,13 +125,9 @@ impl<'scope> Scope<'scope, '_> {
         F: FnOnce() -> T + 'scope,
         T: 'scope,
     {
-        let mut builder = match Builder::new().pinned_here() {
-            Ok(builder) => builder,
-            Err(error) => panic!("{error}"),
-        };
+        let mut builder = Builder::new();
         builder.token = Some(self.token.lend(self.home != Handle::current_id()));
-        // SAFETY: the task is pinned to the caller's reactor, and `F` and `T` outlive the scope.
-        match unsafe { builder.submit(None, Some(&self.state), Start::Whenever, f) } {
+        match builder.submit(None, Start::Whenever, Closure::scoped_local(self, f)) {
             Ok(join) => ScopedJoinHandle(join, &self.state),
             Err(error) => panic!("{error}"),
         }
@@ -208,8 +148,7 @@ impl<'scope> Scope<'scope, '_> {
             None => Handle::current(),
         };
         let token = self.token.lend(self.home != Some(runtime.shared().id));
-        // SAFETY: `F` and `T` outlive the scope.
-        let join = unsafe { lend_to_helper(&runtime, token, Some(&self.state), f) };
+        let join = lend_to_helper(&runtime, token, Closure::scoped(self, f));
         ScopedJoinHandle(join, &self.state)
     }
 
@@ -231,8 +170,7 @@ impl<'scope> Scope<'scope, '_> {
             let target = target.map(|to| to.shared().id).or_else(Handle::current_id);
             builder.token = Some(self.token.lend(target != self.home));
         }
-        // SAFETY: `F` and `T` are `Send`, and outlive the scope.
-        let join = unsafe { builder.submit(runtime, Some(state), Start::Whenever, f) }?;
+        let join = builder.submit(runtime, Start::Whenever, Closure::scoped(self, f))?;
         Ok(ScopedJoinHandle(join, state))
     }
 
@@ -245,10 +183,8 @@ impl<'scope> Scope<'scope, '_> {
     {
         match self.submit(builder, f) {
             Ok(handle) => handle,
-            Err(refused) => {
-                // SAFETY: `F` and `T` outlive the scope.
-                let join = unsafe { refused.into_failed_task(Some(&self.state)) };
-                ScopedJoinHandle(join, &self.state)
+            Err(TrySpawnError { closure, error }) => {
+                ScopedJoinHandle(Closure::scoped(self, closure).fail(error), &self.state)
             }
         }
     }

@@ -1,13 +1,16 @@
 //! From a closure and its settings to a task in a queue.
-#![allow(unsafe_code)]
 
 use std::panic::Location;
 
-use super::{Builder, JoinHandle, ScopeState, check_stack_size};
-use crate::pool::Held;
-use crate::runtime::Shared;
-use crate::task::{Join, Task, Terms};
-use crate::{CancelToken, Class, Error, Handle, TrySpawnError, context};
+use super::builder::Builder;
+use super::closure::Closure;
+use crate::error::{Error, TrySpawnError};
+use crate::reactor::{
+    Class, Handle, HeldPermits, Reactor, Shared, Terms, check_stack_size, with_reactor,
+};
+use crate::sys::clock;
+use crate::task::{Join, Task};
+use crate::wait::CancelToken;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Start {
@@ -20,24 +23,33 @@ pub(super) enum Start {
 impl Builder {
     /// Submits `closure` to the builder's runtime, or else to `fallback`, its class's or the
     /// caller's.
-    ///
-    /// # Safety
-    /// As for [`Task::new`]. A task that is pinned to the caller's reactor stays on its OS thread.
     #[cfg_attr(not(debug_assertions), inline(always))]
     #[track_caller]
-    pub(super) unsafe fn submit<F: FnOnce() -> T, T>(
+    pub(super) fn submit<F: FnOnce() -> T, T>(
         mut self,
         fallback: Option<&Handle>,
-        scope: Option<&ScopeState>,
         start: Start,
-        closure: F,
+        closure: Closure<'_, F>,
     ) -> Result<Join<T>, TrySpawnError<F>> {
         let at = self.spawned_at.unwrap_or(Location::caller());
         let own = self.runtime.take();
         let chosen = own.as_ref().or(fallback);
-        context::with_reactor(|reactor| {
+        with_reactor(|reactor| {
             let wanted = chosen.or(self.class.as_ref().map(Class::runtime));
             let inside = reactor.filter(|reactor| wanted.is_none_or(|w| *w == reactor.handle));
+            if closure.is_local() {
+                let is_here = |it: &&Reactor| {
+                    self.reactor.is_none_or(|index| index == it.index)
+                        && self
+                            .class
+                            .as_ref()
+                            .is_none_or(|class| *class.runtime() == it.handle)
+                };
+                let Some(here) = inside.filter(is_here) else {
+                    return Err(closure.refuse(Error::NotOnReactor));
+                };
+                self.reactor = Some(here.index);
+            }
             let admitted = match inside {
                 Some(reactor) => self
                     .admit(&reactor.handle, start, reactor.index)
@@ -46,7 +58,7 @@ impl Builder {
             };
             let (held, outside) = match admitted {
                 Ok(admitted) => admitted,
-                Err(error) => return Err(TrySpawnError { closure, error }),
+                Err(error) => return Err(closure.refuse(error)),
             };
             let terms = Terms {
                 is_plain: self.class.is_none()
@@ -62,23 +74,22 @@ impl Builder {
                 is_pinned: self.reactor.is_some(),
                 held,
             };
-            // SAFETY: passed on from the caller.
-            let (task, join) = unsafe { Task::new(closure, terms, self.name, at, scope) };
-            match (inside, outside) {
-                (Some(reactor), _) => match self.reactor {
-                    Some(to) => reactor.submit_to(to, task),
-                    None => reactor.submit(task),
-                },
-                (None, Some(runtime)) => runtime.shared().send(task, self.reactor),
-                (None, None) => unreachable!("admission from outside finds a runtime"),
-            }
-            Ok(join)
+            Ok(
+                closure.submit(terms, self.name, at, |task| match (inside, outside) {
+                    (Some(reactor), _) => match self.reactor {
+                        Some(to) => reactor.submit_to(to, task),
+                        None => reactor.submit(task),
+                    },
+                    (None, Some(runtime)) => runtime.shared().send(task, self.reactor),
+                    (None, None) => unreachable!("admission from outside finds a runtime"),
+                }),
+            )
         })
     }
 
     /// Checks the settings, and takes the permits if `start` says so.
     #[inline(always)]
-    fn admit(&self, runtime: &Handle, start: Start, shard: usize) -> Result<Held, Error> {
+    fn admit(&self, runtime: &Handle, start: Start, shard: usize) -> Result<HeldPermits, Error> {
         let (shared, class) = (runtime.shared(), self.class.as_ref());
         check_stack_size(self.stack_size)?;
         let reactors = runtime.reactors();
@@ -89,7 +100,7 @@ impl Builder {
             let class = class.name().to_owned();
             return Err(Error::ForeignClass { class });
         }
-        let mut held = Held::default();
+        let mut held = HeldPermits::default();
         if start == Start::OnlyWithRoom
             && let Err(limit) = held.acquire(shared, class, |permits| permits.try_take(shard))
         {
@@ -104,7 +115,7 @@ impl Builder {
         &self,
         wanted: Option<&Handle>,
         start: Start,
-    ) -> Result<(Held, Option<Handle>), Error> {
+    ) -> Result<(HeldPermits, Option<Handle>), Error> {
         let current = Handle::try_current();
         let runtime = wanted.or(current.as_ref()).ok_or(Error::NotInRuntime)?;
         let shared = runtime.shared();
@@ -137,7 +148,7 @@ where
         builder.spawn_or_panic(None, closure).0
     }
     let at = Location::caller();
-    context::with_reactor(|reactor| {
+    with_reactor(|reactor| {
         let Some(reactor) = reactor else {
             return from_elsewhere(closure, at);
         };
@@ -145,75 +156,37 @@ where
             is_plain: true,
             ..Terms::default()
         };
-        // SAFETY: `F` and `T` are `Send` and `'static`.
-        let (task, join) = unsafe { Task::new(closure, terms, None, at, None) };
-        reactor.submit(task);
-        join
+        Closure::new(closure).submit(terms, None, at, |task| reactor.submit(task))
     })
 }
 
 impl Shared {
     /// Queues a task from outside, which has been counted.
     fn send(&self, task: Task, to: Option<usize>) {
-        let age = || self.age(crate::clock::now());
+        let age = || self.age(clock::now());
         let door = &self.doors[to.unwrap_or_else(|| self.board.place_from_outside(age))];
         door.tasks.push(task);
         door.mailbox.nudge_if_away();
     }
 }
 
-impl<F: FnOnce() -> T, T> TrySpawnError<F> {
-    /// Turns a refusal because of a shutdown into a task that has failed. Panics for any other.
-    ///
-    /// # Safety
-    /// As for [`Task::new`], where the task stays on this OS thread.
-    #[cold]
-    #[track_caller]
-    pub(super) unsafe fn into_failed_task(self, scope: Option<&ScopeState>) -> Join<T> {
-        assert!(matches!(self.error, Error::ShutDown), "{}", self.error);
-        let at = Location::caller();
-        // SAFETY: passed on from the caller.
-        let (task, join) = unsafe { Task::new(self.closure, Terms::default(), None, at, scope) };
-        task.fail(self.error);
-        join
-    }
-}
-
 #[track_caller]
-pub(crate) fn submit_to_helper<F, T>(runtime: &Handle, closure: F) -> JoinHandle<T>
-where
-    F: FnOnce() -> T + Send + 'static,
-    T: Send + 'static,
-{
-    // SAFETY: `F` and `T` are `'static`.
-    JoinHandle(unsafe { lend_to_helper(runtime, CancelToken::current(), None, closure) })
-}
-
-/// # Safety
-/// `F` and `T` outlive `scope`, or are `'static` if there is none.
-#[track_caller]
-pub(super) unsafe fn lend_to_helper<F, T>(
+pub(super) fn lend_to_helper<F: FnOnce() -> T, T>(
     runtime: &Handle,
     token: CancelToken,
-    scope: Option<&ScopeState>,
-    closure: F,
-) -> Join<T>
-where
-    F: FnOnce() -> T + Send,
-    T: Send,
-{
+    closure: Closure<'_, F>,
+) -> Join<T> {
     let is_inside = Handle::current_id() == Some(runtime.shared().id);
     let terms = Terms {
         token: Some(token.lend(!is_inside)),
         ..Terms::default()
     };
-    // SAFETY: `F` and `T` are `Send`, and the caller vouches for their lifetimes.
-    let (task, join) = unsafe { Task::new(closure, terms, None, Location::caller(), scope) };
     let shared = runtime.shared();
-    match shared.life.admit_outside(is_inside) {
-        true if shared.is_simulated => shared.send(task, None),
-        true => shared.helpers.submit(runtime, task),
-        false => task.fail(Error::ShutDown),
-    }
-    join
+    closure.submit(terms, None, Location::caller(), |task| {
+        match shared.life.admit_outside(is_inside) {
+            true if shared.is_simulated => shared.send(task, None),
+            true => shared.helpers.submit(runtime, task),
+            false => task.fail(Error::ShutDown),
+        }
+    })
 }

@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 pub use deflate::{compress, decompress};
 use rmi_block::block::{Error, ErrorKind, Result};
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::Wait;
+use rmi_runtime::raw::waiting::Wait;
 pub use xts::XtsKey;
 
 use crate::channels::{Channel, Channels};
@@ -45,7 +45,7 @@ static CHANNELS: OnceLock<Arc<Channels>> = OnceLock::new();
 /// Call it once the framework has started. It hands out channels earlier, before it has modules.
 pub(crate) fn open() {
     if let Ok(host) = host() {
-        CHANNELS.get_or_init(|| Channels::new(host.seats.len()));
+        CHANNELS.get_or_init(|| Channels::new(host.lcores.len()));
     }
 }
 

@@ -26,6 +26,9 @@ pub(crate) struct Descriptor {
     pub(super) info: Info,
     /// What SPDK counts in. It divides the block size of the info.
     pub(super) own_block_size: u32,
+    /// An offset or a length with none of these bits is in whole blocks. They are all set if the block
+    /// size is no power of two.
+    pub(super) misaligned_bits: u64,
     pub(super) size: AtomicU64,
     pub(super) can_unmap: bool,
     pub(super) can_reset: bool,
@@ -76,7 +79,7 @@ impl Descriptor {
         };
         let c_name =
             CString::new(name).map_err(|_| failed(ErrorKind::InvalidInput, "a name has no NUL"))?;
-        let reactors = host()?.seats.len();
+        let reactors = host()?.lcores.len();
         let attempt = || {
             framework::check_running()?;
             // SAFETY: this is the app thread, and the bdev layer is running.
@@ -124,6 +127,10 @@ impl Descriptor {
                     .into_owned(),
                 info,
                 own_block_size,
+                misaligned_bits: match info.block_size {
+                    block if block.is_power_of_two() => u64::from(block - 1),
+                    _ => u64::MAX,
+                },
                 size: AtomicU64::new(info.size),
                 can_unmap: supports(sys::SPDK_BDEV_IO_TYPE_UNMAP),
                 can_reset: supports(sys::SPDK_BDEV_IO_TYPE_RESET),

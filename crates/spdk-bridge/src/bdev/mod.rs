@@ -88,7 +88,7 @@ impl Bdev {
 impl Drop for Bdev {
     fn drop(&mut self) {
         self.descriptor.close();
-        if rmi_runtime::raw::may_park() {
+        if rmi_runtime::raw::waiting::may_park() {
             self.descriptor.is_closed.read();
         }
     }

@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rmi_block::block::{
     BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
 };
+use rmi_io::raw::origin;
 use rmi_io::{Bufs, BufsMut};
-use rmi_runtime::raw::{Flow, IoKind, Wait, count_io, is_cancelled};
+use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
+use rmi_runtime::raw::waiting::{Wait, is_cancelled};
 
 use super::Bdev;
 use crate::channels::Channel;
@@ -28,18 +30,34 @@ unsafe extern "C" fn on_done(
     has_succeeded: bool,
     argument: *mut c_void,
 ) {
-    let (mut word, mut code_type, mut code, mut errno) = (0, 0, 0, 0);
-    // SAFETY: the request is ours to free, and completes on the thread that made it, which never
-    // leaves its reactor.
+    // SAFETY: the request is ours to read and to free, and completes on the thread that made it, which
+    // never leaves its reactor (invariant 1).
     unsafe {
-        if !has_succeeded {
-            sys::spdk_bdev_io_get_nvme_status(request, &mut word, &mut code_type, &mut code);
-            sys::spdk_bdev_io_get_aio_status(request, &mut errno);
-        }
+        let status = if has_succeeded {
+            Status::OK
+        } else {
+            failure_of(request)
+        };
         sys::spdk_bdev_free_io(request);
-        let nvme = Status::nvme(code_type as u8, code as u8);
-        let has_nvme_status = errno == -libc::EIO && nvme != Status::OK;
-        complete(argument, if has_nvme_status { nvme } else { Status(errno) });
+        complete(argument, status);
+    }
+}
+
+/// # Safety
+/// The request has failed, and has not been freed.
+#[cold]
+unsafe fn failure_of(request: *mut sys::spdk_bdev_io) -> Status {
+    let (mut word, mut code_type, mut code, mut errno) = (0, 0, 0, 0);
+    // SAFETY: the calls only read the request, and write the integers.
+    unsafe {
+        sys::spdk_bdev_io_get_nvme_status(request, &mut word, &mut code_type, &mut code);
+        sys::spdk_bdev_io_get_aio_status(request, &mut errno);
+    }
+    let nvme = Status::nvme(code_type as u8, code as u8);
+    if errno == -libc::EIO && nvme != Status::OK {
+        nvme
+    } else {
+        Status(errno)
     }
 }
 
@@ -60,7 +78,7 @@ impl Bdev {
             &wait,
             open,
             #[inline(always)]
-            |channel| submit(&wait, |argument| start(raw, channel, argument)).check(),
+            |channel| submit(&wait, move |argument| start(raw, channel, argument)).check(),
         );
         match outcome {
             Some(Ok(())) => Ok(()),
@@ -99,17 +117,19 @@ impl Bdev {
         LONGEST.next_multiple_of(self.block_size())
     }
 
-    /// Whether this is a valid request that SPDK can take as it is, here and in one piece.
+    /// The first block and their number, if this is a valid request that SPDK can take as it is, here
+    /// and in one piece.
     #[inline(always)]
-    fn is_direct(&self, offset: u64, bytes: &[u8]) -> bool {
-        let (block, len) = (self.block_size() as u64, bytes.len() as u64);
-        let size = self.descriptor.size.load(Relaxed);
-        (1..=LONGEST).contains(&bytes.len())
-            && block.is_power_of_two()
-            && (offset | len) & (block - 1) == 0
+    fn direct_blocks(&self, offset: u64, bufs: Bufs<'_>) -> Option<(u64, u64)> {
+        let (descriptor, bytes) = (&*self.descriptor, bufs.as_slice()?);
+        let (len, size) = (bytes.len() as u64, descriptor.size.load(Relaxed));
+        let is_direct = (1..=LONGEST).contains(&bytes.len())
+            && (offset | len) & descriptor.misaligned_bits == 0
             && offset.checked_add(len).is_some_and(|end| end <= size)
             && here().is_some()
-            && self.descriptor.needs.is_met_by(bytes)
+            && descriptor.needs.is_met_within(origin(bufs), bytes);
+        let shift = descriptor.own_block_size.trailing_zeros();
+        is_direct.then_some((offset >> shift, len >> shift))
     }
 
     #[inline(never)]
@@ -153,7 +173,8 @@ impl Bdev {
         self.descriptor
             .needs
             .lend(from, self.block_size(), |segments| {
-                // SAFETY: as for a read. SPDK is trusted to leave the data alone (invariant 10).
+                // SAFETY: the segments are lent until the completion (invariant 6), and SPDK is
+                // trusted to leave the data alone (invariant 10).
                 self.request(&"Bdev::write", |raw, channel, argument| unsafe {
                     let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
                     sys::spdk_bdev_writev_blocks(
@@ -192,14 +213,16 @@ impl BlockDevice for Bdev {
             .with_size(self.descriptor.size.load(Relaxed))
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn read(&self, offset: u64, mut into: BufsMut<'_>) -> Result<()> {
         count_io(IoKind::Spdk, Flow::Read, into.len());
-        let only = into.as_mut_slice();
-        let Some(bytes) = only.filter(|it| self.is_direct(offset, it) && !is_cancelled()) else {
+        let blocks = self
+            .direct_blocks(offset, into.as_bufs())
+            .filter(|_| !is_cancelled());
+        let (Some((first, count)), Some(bytes)) = (blocks, into.as_mut_slice()) else {
+            std::hint::cold_path();
             return self.read_in_parts(offset, into);
         };
-        let (first, count) = (self.blocks(offset), self.blocks(bytes.len() as u64));
         let start = bytes.as_mut_ptr().cast();
         // SAFETY: the bytes are ours until the completion (invariant 6).
         self.request(&"Bdev::read", move |raw, channel, argument| unsafe {
@@ -207,14 +230,14 @@ impl BlockDevice for Bdev {
         })
     }
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
         count_io(IoKind::Spdk, Flow::Write, from.len());
-        match from.as_slice() {
-            Some(bytes) if self.is_direct(offset, bytes) && !self.descriptor.info.read_only => {
-                let (first, count) = (self.blocks(offset), self.blocks(bytes.len() as u64));
+        match self.direct_blocks(offset, from).zip(from.as_slice()) {
+            Some(((first, count), bytes)) if !self.descriptor.info.read_only => {
                 let start = bytes.as_ptr().cast_mut().cast();
-                // SAFETY: as in `write_part`.
+                // SAFETY: the bytes are lent until the completion (invariant 6), and SPDK is trusted to
+                // leave them alone (invariant 10).
                 self.request(&"Bdev::write", move |raw, channel, argument| unsafe {
                     sys::spdk_bdev_write_blocks(raw, channel, start, first, count, DONE, argument)
                 })

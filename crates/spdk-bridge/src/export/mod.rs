@@ -1,8 +1,10 @@
 //! Any `BlockDevice` as a bdev.
 
+pub(crate) mod guests;
 mod module;
 mod queue;
 mod request;
+mod warm;
 
 use std::ffi::CString;
 use std::fmt;
@@ -12,6 +14,7 @@ pub(crate) use module::{FAILED_FLUSHES, add_module, info_of, is_removal_under_wa
 use rmi_block::block::{BlockDevice, Error, ErrorKind, Info, Result};
 use rmi_runtime::Class;
 use serde::Serialize;
+pub(crate) use warm::{dismiss_if_due, dismiss_warm_threads, has_warm_threads};
 
 use crate::Bdev;
 use crate::bdev::Descriptor;
@@ -21,7 +24,7 @@ type Shard = dyn Fn(u64) -> usize + Send + Sync;
 
 /// How to make a `BlockDevice` into a bdev, which SPDK's targets and modules can then use.
 ///
-/// Each request runs on a thread of its own. An error or a panic fails that request alone. A reset
+/// Each request has a thread to itself, with no thread-locals set. An error or a panic fails that request alone. A reset
 /// or an abort cancels the requests' tokens. The bdev's UUID is the device's id. When the bdev is
 /// removed, at the latest by the shutdown, the device is flushed and dropped on a thread.
 ///

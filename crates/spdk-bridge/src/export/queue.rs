@@ -8,9 +8,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use crossbeam_utils::CachePadded;
-use rmi_runtime::{Builder, CancelToken};
+use rmi_runtime::CancelToken;
 
 use super::module::Export;
+use super::warm::WarmId;
 use crate::lock::Locked;
 use crate::sys;
 
@@ -37,16 +38,25 @@ impl Queues {
 }
 
 pub(super) struct Queue {
-    places: RefCell<Places>,
+    slots: RefCell<Slots>,
     /// Only the channel's thread writes it.
     in_flight: Count,
 }
 
 #[derive(Default)]
-struct Places {
-    /// A request's address, or 0, and its own token. That is reused until it is cancelled.
-    all: Vec<(usize, CancelToken)>,
+struct Slots {
+    all: Vec<Slot>,
     free: Vec<usize>,
+}
+
+/// For one request at a time.
+pub(super) struct Slot {
+    /// Its address, or 0.
+    request: usize,
+    /// It is reused until it is cancelled.
+    pub(super) token: CancelToken,
+    /// The thread that last had this token.
+    pub(super) thread: Option<WarmId>,
 }
 
 impl Queue {
@@ -62,45 +72,52 @@ impl Queue {
         }
     }
 
-    /// Returns the request's place, and gives `thread` its token.
     #[inline]
-    pub(super) fn enter(
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight.load(Relaxed)
+    }
+
+    /// Gives `start` a free slot for a request, and that slot's index. It is kept if `start` succeeds.
+    #[inline]
+    pub(super) fn enter<E>(
         &self,
         request: usize,
         queues: &Queues,
-        thread: Builder,
-    ) -> (usize, Builder) {
-        self.in_flight
-            .store(self.in_flight.load(Relaxed) + 1, Relaxed);
-        let Places { all, free } = &mut *self.places.borrow_mut();
-        let place = free.pop().unwrap_or_else(|| {
-            all.push((0, queues.lock().0.child()));
-            all.len() - 1
+        start: impl FnOnce(usize, &mut Slot) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let fresh = || Slot {
+            request: 0,
+            token: queues.lock().0.child(),
+            thread: None,
+        };
+        self.in_flight.store(self.in_flight() + 1, Relaxed);
+        let mut slots = self.slots.borrow_mut();
+        let index = slots.free.pop().unwrap_or_else(|| {
+            slots.all.push(fresh());
+            slots.all.len() - 1
         });
-        let (occupant, token) = &mut all[place];
-        *occupant = request;
-        if token.is_cancelled() {
-            *token = queues.lock().0.child();
+        let slot = &mut slots.all[index];
+        if slot.token.is_cancelled() {
+            *slot = fresh();
         }
-        (place, thread.cancel_token(token))
+        slot.request = request;
+        let outcome = start(index, slot);
+        drop(slots);
+        outcome.inspect_err(|_| self.leave(index))
     }
 
     #[inline]
-    pub(super) fn leave(&self, place: usize) {
-        let Places { all, free } = &mut *self.places.borrow_mut();
-        all[place].0 = 0;
-        free.push(place);
-        self.in_flight
-            .store(self.in_flight.load(Relaxed) - 1, Release);
+    pub(super) fn leave(&self, index: usize) {
+        let Slots { all, free } = &mut *self.slots.borrow_mut();
+        all[index].request = 0;
+        free.push(index);
+        self.in_flight.store(self.in_flight() - 1, Release);
     }
 
     pub(super) fn cancel(&self, request: usize) {
-        let places = self.places.borrow();
-        let found = places
-            .all
-            .iter()
-            .filter(|(occupant, _)| *occupant == request);
-        found.for_each(|(_, token)| token.cancel());
+        let slots = self.slots.borrow();
+        let found = slots.all.iter().filter(|slot| slot.request == request);
+        found.for_each(|slot| slot.token.cancel());
     }
 }
 
@@ -114,7 +131,7 @@ unsafe extern "C" fn create(export: *mut c_void, queue: *mut c_void) -> c_int {
             .1
             .push(Arc::clone(&in_flight));
         queue.cast::<Queue>().write(Queue {
-            places: RefCell::default(),
+            slots: RefCell::default(),
             in_flight,
         });
     }

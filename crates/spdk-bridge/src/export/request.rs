@@ -1,4 +1,4 @@
-//! One request from SPDK: a task toward the device, and a call or a message back.
+//! One request from SPDK: a thread toward the device, and a call or a message back.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -8,15 +8,18 @@ use std::slice;
 use std::time::Duration;
 
 use rmi_block::block::{Durability, ErrorKind, Result, WriteOptions, ZeroOptions};
-use rmi_io::raw::{from_iovecs, from_iovecs_mut};
-use rmi_runtime::raw::in_scheduler_context;
+use rmi_io::raw::{VolatileBufs, from_iovecs, from_iovecs_mut};
+use rmi_runtime::raw::hosting::start_afresh;
+use rmi_runtime::raw::waiting::spend;
 use rmi_runtime::{Builder, CancelToken};
 
+use super::guests::{self, may_have_guests};
 use super::module::Export;
-use super::queue::Queue;
+use super::queue::{Queue, Slot};
+use super::warm::{self, WarmId};
 use crate::bdev::{forced_request, modules_own_request};
-use crate::guest::Thread;
 use crate::host::here;
+use crate::spdk_thread::Thread;
 use crate::sys;
 
 type Io = *mut sys::spdk_bdev_io;
@@ -27,7 +30,7 @@ const FUA: u32 = sys::SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS;
 /// Our part of a request.
 pub(super) struct Context {
     /// In its queue. A reset has none, since it waits for all that have.
-    place: Option<usize>,
+    slot: Option<usize>,
     /// `None` for success.
     failure: Option<ErrorKind>,
     /// Whether it needs forced unit access, for a target's client or for an lvol store.
@@ -35,7 +38,7 @@ pub(super) struct Context {
 }
 
 #[derive(Clone, Copy)]
-struct Request(Io);
+pub(super) struct Request(Io);
 
 // SAFETY: SPDK leaves a request alone until it is completed, which happens on its own thread.
 unsafe impl Send for Request {}
@@ -54,7 +57,7 @@ pub(super) unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io
         let export = &*(*(*io).bdev).ctxt.cast::<Export>();
         let has_cache = export.parts.info.durability == Durability::OnFlush;
         context(io).write(Context {
-            place: None,
+            slot: None,
             failure: None,
             is_forced: forced_request(io).is_some()
                 || has_cache && modules_own_request(io).is_some(),
@@ -75,7 +78,8 @@ pub(super) unsafe extern "C" fn on_submit(channel: *mut sys::spdk_io_channel, io
 }
 
 unsafe extern "C" fn start(channel: *mut sys::spdk_io_channel, io: Io, has_buffer: bool) {
-    // SAFETY: as in `on_submit`. The export outlives its requests.
+    // SAFETY: SPDK passes a request for one of our bdevs, on its channel's thread. The export
+    // outlives its requests.
     unsafe {
         if !has_buffer {
             return sys::spdk_bdev_io_complete(io, sys::SPDK_BDEV_IO_STATUS_FAILED);
@@ -85,12 +89,8 @@ unsafe extern "C" fn start(channel: *mut sys::spdk_io_channel, io: Io, has_buffe
             export.queues.cancel_all();
             // Outside the class, which the requests that it waits for may have filled.
             let builder = Builder::new().cancel_token(&CancelToken::new());
-            return drop(builder.spawn(move || request.run()));
+            return drop(builder.spawn(move || request.serve(None)));
         }
-        let queue = Queue::of(channel);
-        let builder = Builder::new().class(&export.parts.class);
-        let (place, builder) = queue.enter(io.addr(), &export.queues, builder);
-        (*context(io)).place = Some(place);
         let offset = (*io).u.bdev.offset_blocks * u64::from(export.parts.info.block_size);
         let reactor = match &export.parts.shard {
             None => here(),
@@ -99,45 +99,69 @@ unsafe extern "C" fn start(channel: *mut sys::spdk_io_channel, io: Io, has_buffe
                 panic::catch_unwind(AssertUnwindSafe(|| shard(offset) % reactors)).ok()
             }
         };
-        let spawn = |reactor| {
-            builder
-                .reactor(reactor)
-                .try_spawn(move || request.run())
-                .is_ok()
-        };
-        let status = match reactor.map(spawn) {
-            Some(true) => return,
-            Some(false) => sys::SPDK_BDEV_IO_STATUS_NOMEM,
-            None => sys::SPDK_BDEV_IO_STATUS_FAILED,
-        };
-        queue.leave(place);
-        sys::spdk_bdev_io_complete(io, status);
+        let queue = Queue::of(channel);
+        let started = queue.enter(io.addr(), &export.queues, |index, slot| {
+            (*context(io)).slot = Some(index);
+            let reactor = reactor.ok_or(sys::SPDK_BDEV_IO_STATUS_FAILED)?;
+            let warm = slot.thread.filter(|_| here() == Some(reactor));
+            let has_thread = warm.is_some_and(|it| it.hand_over(reactor, request))
+                || request.spawn(export, reactor, slot, queue.in_flight() == 1);
+            has_thread
+                .then_some(())
+                .ok_or(sys::SPDK_BDEV_IO_STATUS_NOMEM)
+        });
+        if let Err(status) = started {
+            sys::spdk_bdev_io_complete(io, status);
+        }
     }
 }
 
 impl Request {
+    /// Says whether the request has a task. SPDK tries a refused one again when another of its channel
+    /// completes, and otherwise only every 10 ms. So a channel's only request waits for room here.
+    #[inline(never)]
+    fn spawn(self, export: &Export, reactor: usize, slot: &mut Slot, is_alone: bool) -> bool {
+        let class = &export.parts.class;
+        let own = (here() == Some(reactor)).then(|| WarmId::new(reactor, class));
+        let own = own.flatten();
+        slot.thread = own.or(slot.thread);
+        let builder = Builder::new().class(class).cancel_token(&slot.token);
+        let (builder, serve) = (builder.reactor(reactor), move || self.serve(own));
+        match is_alone {
+            true => builder.spawn(serve).is_ok(),
+            false => builder.try_spawn(serve).is_ok(),
+        }
+    }
+
+    /// A thread's whole life: this request, and those that it is given while it is [warm](warm).
     #[inline]
-    fn run(self) {
-        let io = self.0;
-        // SAFETY: the request is in flight until `finish`, which runs on its own SPDK thread: here
-        // if this reactor hosts that, and so is not polling it now.
-        unsafe {
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| carry_out(io)));
-            (*context(io)).failure =
-                outcome.map_or(Some(ErrorKind::Io), |it| Some(it.err()?.kind()));
-            let thread = Thread(NonNull::new_unchecked(sys::spdk_bdev_io_get_thread(io)));
-            let note = thread.to_wake();
-            if thread.is_here() {
-                in_scheduler_context(|| {
-                    let own = sys::spdk_get_thread();
+    fn serve(self, own: Option<WarmId>) {
+        /// A device that never parks takes this few requests in a row, before the others in flight.
+        const IN_A_ROW: u32 = 8;
+        let mut next = Some(self);
+        while let Some(Self(io)) = next {
+            // SAFETY: the request is in flight until `finish`, which runs on its own SPDK thread: here
+            // if this reactor hosts that, and so is not polling it now.
+            next = unsafe {
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| carry_out(io)));
+                (*context(io)).failure =
+                    outcome.map_or(Some(ErrorKind::Io), |it| Some(it.err()?.kind()));
+                start_afresh();
+                spend(256 / IN_A_ROW);
+                let thread = Thread(NonNull::new_unchecked(sys::spdk_bdev_io_get_thread(io)));
+                let note = thread.to_wake();
+                if !thread.is_here() {
+                    sys::spdk_thread_send_msg(thread.as_ptr(), Some(finish), io.cast());
+                    return note.iter().for_each(|note| note.wake());
+                }
+                warm::next_after(own, move || {
+                    let current = sys::spdk_get_thread();
                     sys::spdk_set_thread(thread.as_ptr());
                     finish(io.cast());
-                    sys::spdk_set_thread(own);
-                });
-            } else {
-                sys::spdk_thread_send_msg(thread.as_ptr(), Some(finish), io.cast());
-            }
-            note.iter().for_each(|note| note.wake());
+                    sys::spdk_set_thread(current);
+                    note.iter().for_each(|note| note.wake());
+                })
+            };
         }
     }
 }
@@ -169,6 +193,12 @@ unsafe fn carry_out(io: Io) -> Result<()> {
         let segments = move || slice::from_raw_parts((*fields).iovs, (*fields).iovcnt as usize);
         let is_forced = (*context(io)).is_forced;
         match kind {
+            sys::SPDK_BDEV_IO_TYPE_READ if may_have_guests() => guests::read(
+                &**device,
+                offset,
+                len as usize,
+                VolatileBufs::new(segments()),
+            ),
             sys::SPDK_BDEV_IO_TYPE_READ => device.read(
                 offset,
                 from_iovecs_mut(segments(), None).split_at(len as usize).0,
@@ -176,8 +206,21 @@ unsafe fn carry_out(io: Io) -> Result<()> {
             sys::SPDK_BDEV_IO_TYPE_WRITE => {
                 // Not every way of submitting sets the field, so no flag is left for the next use.
                 let fua = std::mem::take(&mut (*fields).nvme_cdw12.raw) & FUA != 0;
-                let from = from_iovecs(segments(), None).split_at(len as usize).0;
-                device.write(offset, from, WriteOptions::new().with_fua(fua || is_forced))
+                let options = WriteOptions::new().with_fua(fua || is_forced);
+                if may_have_guests() {
+                    return guests::write(
+                        &**device,
+                        offset,
+                        len as usize,
+                        VolatileBufs::new(segments()),
+                        options,
+                    );
+                }
+                device.write(
+                    offset,
+                    from_iovecs(segments(), None).split_at(len as usize).0,
+                    options,
+                )
             }
             sys::SPDK_BDEV_IO_TYPE_FLUSH => device.flush(),
             sys::SPDK_BDEV_IO_TYPE_UNMAP => device.discard(offset, len),
@@ -194,9 +237,9 @@ unsafe extern "C" fn finish(io: *mut c_void) {
     let io: Io = io.cast();
     // SAFETY: this is the request's own thread, and the last use of the request.
     unsafe {
-        let Context { place, failure, .. } = context(io).read();
-        if let Some(place) = place {
-            Queue::of(sys::spdk_bdev_io_get_io_channel(io)).leave(place);
+        let Context { slot, failure, .. } = context(io).read();
+        if let Some(slot) = slot {
+            Queue::of(sys::spdk_bdev_io_get_io_channel(io)).leave(slot);
         }
         match failure.map(|kind| (kind, kind.nvme_status())) {
             None => sys::spdk_bdev_io_complete(io, sys::SPDK_BDEV_IO_STATUS_SUCCESS),

@@ -40,7 +40,7 @@ impl Attachment {
         };
         let name = address.to_owned();
         let administer = move || {
-            drop(rmi_runtime::raw::pin_to(&host.allowed_cpus));
+            drop(rmi_runtime::raw::hosting::pin_to(&host.allowed_cpus));
             let admin = claim.check_no_bdev_has(&name).and_then(|()| {
                 Admin::attach(&claim, health, host.runtime.reactors(), timeout)
                     // A bdev may have come first in the meantime.
@@ -85,7 +85,7 @@ impl Drop for Attachment {
         self.attached.queues.retire();
         if let Some((handle, gone)) = self.admin_thread.take() {
             drop(handle);
-            if rmi_runtime::raw::may_park() {
+            if rmi_runtime::raw::waiting::may_park() {
                 let _ = gone.read();
             } else {
                 let mut detaching = DETACHING.locked();

@@ -9,7 +9,7 @@ use rmi_block::block::{
     BlockDevice, Durability, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions,
 };
 use rmi_io::{Bufs, BufsMut, IoBuf};
-use rmi_runtime::raw::{Flow, IoKind, count_io};
+use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
 
 use super::attachment::Attachment;
 use super::command::{Blocks, Command, range_of};

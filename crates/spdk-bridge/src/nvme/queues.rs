@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crossbeam_utils::CachePadded;
 use rmi_block::block::Result;
 use rmi_runtime::poller::{self, Activity, Poller, Rest};
-use rmi_runtime::raw::{Wait, assert_may_park};
+use rmi_runtime::raw::waiting::{Wait, assert_may_park};
 
 use super::command::Command;
 use super::health::{Failure, Health};

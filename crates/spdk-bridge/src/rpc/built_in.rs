@@ -59,8 +59,9 @@ fn kill(Kill { sig_name }: Kill) -> MethodResult<()> {
 }
 
 pub(crate) fn signal_this_process(signal: i32) {
-    // SAFETY: the calls take no pointers.
-    unsafe { libc::kill(libc::getpid(), signal) };
+    if let Some(signal) = rustix::process::Signal::from_named_raw(signal) {
+        let _ = rustix::process::kill_process(rustix::process::getpid(), signal);
+    }
 }
 
 fn start_init((): ()) -> MethodResult<()> {

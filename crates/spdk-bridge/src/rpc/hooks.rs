@@ -12,6 +12,7 @@ use super::MethodResult;
 use super::client::exchange;
 use super::methods::{INTERNAL_ERROR, INVALID_PARAMS, code_of};
 use super::sockets::Visit;
+use crate::export::guests;
 use crate::{Error, keys, sys};
 
 /// Refuses a call, or changes it and lets it [`proceed`](Call::proceed). It may park, and may call
@@ -37,6 +38,14 @@ const HOOKS: &[(&str, Hook)] = &[
     ("iscsi_target_node_add_lun", crate::bdev::check_export),
     ("nbd_start_disk", crate::bdev::check_export),
     ("nvmf_subsystem_add_ns", crate::bdev::check_export),
+    ("vhost_create_blk_controller", crate::bdev::check_export),
+    (
+        "vhost_scsi_controller_add_target",
+        crate::bdev::check_export,
+    ),
+    ("vhost_create_blk_controller", guests::admit_guests),
+    ("vhost_create_scsi_controller", guests::admit_guests),
+    ("vhost_start_scsi_controller", guests::admit_guests),
     ("bdev_nvme_attach_controller", crate::nvme::check_attach),
     ("iscsi_set_options", crate::pools::size_pdu_pool),
     ("nvmf_create_transport", crate::pools::size_transport),

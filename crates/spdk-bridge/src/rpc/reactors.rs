@@ -52,14 +52,14 @@ fn get_reactors(at_start: &CpuTimes) -> MethodResult<Value> {
         })
     };
     let mut reactors = Vec::new();
-    for (index, (core, seat)) in metrics.cores.iter().zip(&host.seats).enumerate() {
+    for (index, (core, lcore)) in metrics.cores.iter().zip(&host.lcores).enumerate() {
         let of = |times: &CpuTimes, kind: usize| times.get(&core.cpu).map_or(0, |it| it[kind]);
         let [usr, sys, irq] =
             [0, 1, 2].map(|kind| of(&times, kind).saturating_sub(of(at_start, kind)));
         let threads = listed.iter().filter(|it| it.group.reactor == index);
         let mut reactor = json!({
-            "lcore": seat.lcore,
-            "tid": seat.own.get().map_or(0, |own| own.tid),
+            "lcore": lcore.id,
+            "tid": lcore.own.get().map_or(0, |own| own.tid),
             "busy": ticks(core.total.busy),
             "idle": ticks(core.total.idle),
             "in_interrupt": core.is_asleep || host.has_interrupts,
@@ -70,7 +70,7 @@ fn get_reactors(at_start: &CpuTimes) -> MethodResult<Value> {
         });
         // Each release's `spdk_top` takes exactly the keys of its own `spdk_tgt`.
         if IS_26_05_OR_LATER {
-            reactor["numa_id"] = numa_node_of(seat.lcore).into();
+            reactor["numa_id"] = numa_node_of(lcore.id).into();
         }
         if let Some(governor) = &governor {
             reactor["core_freq"] = (governor.cores[index].current / 1000).into();

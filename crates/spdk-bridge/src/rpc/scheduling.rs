@@ -109,7 +109,7 @@ fn homes_in(host: &Host, options: &Options) -> MethodResult<Vec<(u64, usize)>> {
         let reactor = group
             .reactors
             .iter()
-            .find(|&&it| host.seats[it].lcore == lcore);
+            .find(|&&it| host.lcores[it].id == lcore);
         let outside = || {
             Invalid::because(format!(
                 "lcore {lcore} is not in the cpumask of thread {id}"
@@ -223,7 +223,7 @@ fn get_scheduler((): ()) -> MethodResult<Value> {
         "scheduler_name": status.scheduler,
         "scheduler_period": micros(status.period),
         "isolated_core_mask": "0",
-        "scheduling_core": host.seats[0].lcore,
+        "scheduling_core": host.lcores[0].id,
     });
     for (key, value) in status.settings {
         reply[key] = value.into();
@@ -240,13 +240,17 @@ fn get_governor((): ()) -> MethodResult<Value> {
         return Ok(json!({}));
     };
     // SPDK lists the highest first.
-    let cores = governor.cores.iter().zip(&host.seats).map(|(core, seat)| {
-        json!({
-            "lcore_id": seat.lcore,
-            "available_frequencies": Vec::from_iter(core.available.iter().rev()),
-            "current_frequency": core.current,
-        })
-    });
+    let cores = governor
+        .cores
+        .iter()
+        .zip(&host.lcores)
+        .map(|(core, lcore)| {
+            json!({
+                "lcore_id": lcore.id,
+                "available_frequencies": Vec::from_iter(core.available.iter().rev()),
+                "current_frequency": core.current,
+            })
+        });
     Ok(
         json!({ "governor_name": governor.name, "module_specific": {}, "cores": Vec::from_iter(cores) }),
     )

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rmi_runtime::raw::set_group_reactors;
+use rmi_runtime::raw::hosting::set_group_reactors;
 use rmi_runtime::scheduler::GroupMetrics;
 use rmi_values::Cores;
 use serde::Deserialize;
@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use super::methods::Invalid;
 use super::{Method, MethodResult};
-use crate::guest::{Note, Thread};
 use crate::host::{Host, host};
 use crate::internal::{self, Contents, PollerFacts};
+use crate::spdk_thread::{Note, Thread};
 use crate::sys;
 
 /// Added to the id of a group that is not SPDK's, to keep it apart from SPDK's own numbers.
@@ -28,7 +28,7 @@ pub(super) struct Listed {
 
 impl Listed {
     pub(super) fn all(host: &Host, groups: Vec<GroupMetrics>) -> Vec<Self> {
-        let notes = Vec::from_iter(host.guests().values().cloned());
+        let notes = Vec::from_iter(host.threads().values().cloned());
         let list = |group: GroupMetrics| {
             let note = notes
                 .iter()
@@ -42,7 +42,7 @@ impl Listed {
 
     /// In hexadecimal, as SPDK writes it.
     pub(super) fn cpumask(&self, host: &Host) -> String {
-        let lcores = self.group.reactors.iter().map(|&it| host.seats[it].lcore);
+        let lcores = self.group.reactors.iter().map(|&it| host.lcores[it].id);
         format!("{:x}", lcores.fold(0u128, |mask, lcore| mask | 1 << lcore))
     }
 
@@ -139,17 +139,17 @@ fn set_cpumask(Cpumask { id, cpumask }: Cpumask) -> MethodResult<()> {
     let Listed { group, note, .. } = find(host, id)?;
     let Cores(wanted) = rmi_values::mask(&cpumask)
         .map_err(|cause| Invalid(format!("cpumask `{cpumask}`: {cause}")))?;
-    let is_wanted = |&reactor: &usize| wanted.contains(&(host.seats[reactor].lcore as usize));
-    let reactors = Vec::from_iter((0..host.seats.len()).filter(is_wanted));
+    let is_wanted = |&reactor: &usize| wanted.contains(&(host.lcores[reactor].id as usize));
+    let reactors = Vec::from_iter((0..host.lcores.len()).filter(is_wanted));
     if reactors.is_empty() {
-        let lcores = Vec::from_iter(host.seats.iter().map(|it| it.lcore));
+        let lcores = Vec::from_iter(host.lcores.iter().map(|it| it.id));
         return Err(Invalid(format!(
             "cpumask `{cpumask}` names none of the reactors, which are {lcores:?}"
         ))
         .into());
     }
     if let Some(note) = note {
-        let lcores = Vec::from_iter(reactors.iter().map(|&it| host.seats[it].lcore));
+        let lcores = Vec::from_iter(reactors.iter().map(|&it| host.lcores[it].id));
         let stays = reactors.contains(&group.reactor);
         let set = move |thread: Thread| {
             let mut mask = sys::spdk_cpuset::default();
@@ -171,7 +171,7 @@ fn set_cpumask(Cpumask { id, cpumask }: Cpumask) -> MethodResult<()> {
                 "it is bound",
                 |_| "that reactor's threads keep their channels on it",
             );
-            let lcore = host.seats[group.reactor].lcore;
+            let lcore = host.lcores[group.reactor].id;
             return Err(Invalid(format!(
                 "thread `{}` stays on lcore {lcore}, since {why}",
                 group.name

@@ -5,15 +5,22 @@
 //! or the back when it completes.
 
 use std::collections::VecDeque;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
+use std::time::Duration;
 
-use rmi_runtime::raw::{Enrolment, Guard, Monitor, Wait};
+use rmi_runtime::raw::hosting::{has_other_work, reactor_key};
+use rmi_runtime::raw::simulation::is_simulated;
+use rmi_runtime::raw::waiting::{Enrolment, Guard, Monitor, Wait, is_os_thread, may_park, now};
 
 use super::operation::Ticket;
 use super::{RECEIVERS, RecvTimeoutError, SENDERS, SendTimeoutError, TryRecvError, TrySendError};
 
 /// A buffer grows by itself past this many messages, and an unbounded one shrinks back.
 const PLANNED_MESSAGES: usize = 4096;
+
+/// How long a sender [pauses](Buffered::pause), and the least capacity at which it does.
+const PAUSE: Duration = Duration::from_micros(4);
+const LEAST_TO_PAUSE: usize = 16;
 
 pub(super) struct Buffered<T> {
     state: Monitor<State<T>, 2>,
@@ -26,6 +33,11 @@ struct State<T> {
     room: usize,
     /// Messages that a `select` has reserved.
     reserved: usize,
+    /// With fewer messages than this, the buffer is halved.
+    shrinks_below: usize,
+    /// The last sender that parked was woken from another core, and no pause has been in vain
+    /// since.
+    is_drained_elsewhere: bool,
     /// Messages ever sent, wrapping.
     sent: usize,
     /// The number of ends on each side.
@@ -35,6 +47,25 @@ struct State<T> {
 type Locked<'a, T> = Guard<'a, State<T>, 2>;
 
 impl<T> State<T> {
+    #[cold]
+    fn grow(&mut self) {
+        self.messages.reserve(1);
+        self.plan_to_shrink();
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        self.messages.shrink_to(self.messages.capacity() / 2);
+        self.plan_to_shrink();
+    }
+
+    fn plan_to_shrink(&mut self) {
+        let allocated = self.messages.capacity();
+        let is_unbounded = self.room > usize::MAX / 2;
+        self.shrinks_below =
+            usize::from(is_unbounded && allocated > PLANNED_MESSAGES) * (allocated / 4);
+    }
+
     #[inline(always)]
     fn can_go_ahead(&self, side: usize) -> bool {
         match side {
@@ -52,6 +83,9 @@ impl<T> State<T> {
 
 #[inline(always)]
 fn push<T>(state: &mut Locked<'_, T>, message: T) {
+    if state.messages.len() == state.messages.capacity() {
+        state.grow();
+    }
     state.messages.push_back(message);
     state.sent = state.sent.wrapping_add(1);
     state.wake_one(RECEIVERS, 0);
@@ -60,7 +94,12 @@ fn push<T>(state: &mut Locked<'_, T>, message: T) {
 #[inline(always)]
 fn pop<T>(state: &mut Locked<'_, T>) -> Option<T> {
     let message = state.messages.pop_front();
-    state.wake_one(SENDERS, 0);
+    if state.messages.len() < state.shrinks_below {
+        state.shrink();
+    }
+    if !state.is_empty(SENDERS) {
+        state.wake_one(SENDERS, reactor_key());
+    }
     message
 }
 
@@ -70,6 +109,8 @@ impl<T> Buffered<T> {
             messages: VecDeque::with_capacity(capacity.unwrap_or(0).min(PLANNED_MESSAGES)),
             room: capacity.unwrap_or(usize::MAX),
             reserved: 0,
+            shrinks_below: 0,
+            is_drained_elsewhere: false,
             sent: 0,
             ends: [1, 1],
         };
@@ -104,26 +145,51 @@ impl<T> Buffered<T> {
         } else if state.is_disconnected(RECEIVERS) {
             Err(TryRecvError::Disconnected)
         } else {
-            self.shrink(&mut state);
             Err(TryRecvError::Empty)
         }
     }
 
     #[inline(always)]
     pub(super) fn send(&self, message: T, wait: &Wait) -> Result<(), SendTimeoutError<T>> {
+        let mut state = self.state.lock();
         let mut has_timed_out = false;
-        loop {
-            let mut state = self.state.lock();
-            if state.can_go_ahead(SENDERS) {
-                push(&mut state, message);
-                return Ok(());
+        while !state.can_go_ahead(SENDERS) {
+            std::hint::cold_path();
+            if state.is_drained_elsewhere {
+                drop(state);
+                self.pause(wait);
+                state = self.state.lock();
+                continue;
             }
-            match Self::park(state, SENDERS, wait, &mut has_timed_out) {
-                Ok(()) => {}
+            let waker = match Self::park(state, SENDERS, wait, &mut has_timed_out) {
+                Ok(waker) => waker,
                 Err(RecvTimeoutError::Timeout) => return Err(SendTimeoutError::Timeout(message)),
                 Err(_) => return Err(SendTimeoutError::Disconnected(message)),
-            }
+            };
+            state = self.state.lock();
+            state.is_drained_elsewhere =
+                waker != 0 && waker != reactor_key() && state.room >= LEAST_TO_PAUSE;
         }
+        push(&mut state, message);
+        Ok(())
+    }
+
+    /// A sender that parks on a full queue is woken for every slot, and across cores that costs the
+    /// receiver far more than the message. So while its reactor has nothing else to do, it first stays
+    /// away for a moment. The receiver has a whole queue's worth of work meanwhile.
+    #[inline(never)]
+    fn pause(&self, wait: &Wait) {
+        let may_pause = may_park()
+            && !is_os_thread()
+            && !is_simulated()
+            && !wait.is_over()
+            && !has_other_work();
+        let until = now() + PAUSE;
+        while may_pause && now() < until {
+            rmi_runtime::yield_now();
+        }
+        let mut state = self.state.lock();
+        state.is_drained_elsewhere = may_pause && state.can_go_ahead(SENDERS);
     }
 
     #[inline(always)]
@@ -134,19 +200,18 @@ impl<T> Buffered<T> {
             if state.can_go_ahead(RECEIVERS) {
                 return pop(&mut state).ok_or(RecvTimeoutError::Disconnected);
             }
-            self.shrink(&mut state);
             Self::park(state, RECEIVERS, wait, &mut has_timed_out)?;
         }
     }
 
-    /// Parks until it is worth another try. A timeout gets one last try.
+    /// Parks until it is worth another try. A timeout gets one last try. Returns the waker's reply.
     #[inline(always)]
     fn park(
         state: Locked<'_, T>,
         side: usize,
         wait: &Wait,
         has_timed_out: &mut bool,
-    ) -> Result<(), RecvTimeoutError> {
+    ) -> Result<usize, RecvTimeoutError> {
         std::hint::cold_path();
         if state.is_disconnected(side) {
             return Err(RecvTimeoutError::Disconnected);
@@ -154,17 +219,9 @@ impl<T> Buffered<T> {
             return Err(RecvTimeoutError::Timeout);
         }
         state.hand_over(1 - side);
-        *has_timed_out = state.wait(side, 0, wait).is_none();
-        Ok(())
-    }
-
-    /// Halves the buffer of an unbounded queue that is empty after a burst.
-    #[inline(always)]
-    fn shrink(&self, state: &mut State<T>) {
-        let allocated = state.messages.capacity();
-        if allocated > PLANNED_MESSAGES && self.capacity.is_none() && size_of::<T>() > 0 {
-            state.messages.shrink_to(allocated / 2);
-        }
+        let reply = state.wait(side, 0, wait);
+        *has_timed_out = reply.is_none();
+        Ok(reply.unwrap_or(0))
     }
 
     pub(super) fn add_end(&self, side: usize) {
@@ -178,9 +235,11 @@ impl<T> Buffered<T> {
             state.wake_all(1 - side);
             if side == RECEIVERS {
                 state.room = 0;
-                let unread = mem::take(&mut state.messages);
+                let mut unread = ManuallyDrop::new(mem::take(&mut state.messages));
                 drop(state);
-                drop(unread);
+                // After a destructor has panicked, the rest are leaked: a second panic would abort.
+                while unread.pop_front().is_some() {}
+                drop(ManuallyDrop::into_inner(unread));
             }
         }
     }

@@ -82,8 +82,16 @@ macro_rules! __select_arms {
     (@head $new:ident $cases:tt [] default($timeout:expr $(,)?) => $($rest:tt)*) => {
         $crate::__select_arms!(@body $new $cases [] (default select_timeout($timeout)) $($rest)*)
     };
-    (@head $new:ident [$($case:tt)+] []) => {
-        $crate::__select_arms!(@head $new [$($case)+] [__select() { ::core::unreachable!() }])
+    (@head $new:ident [$(($kind:ident $end:ident $index:ident $($rest:tt)*))+] []) => {
+        $crate::__select_arms!(@head $new [$(($kind $end $index $($rest)*))+] [
+            __select(|index| {
+                $(if index == $index {
+                    return $crate::raw::Operation::reserve($end);
+                })+
+                ::core::option::Option::None
+            })
+            { ::core::unreachable!() }
+        ])
     };
     (@head $new:ident
         [$(($kind:ident $end:ident $index:ident ($pattern:pat) ($($message:tt)*) $body:tt))*]

@@ -30,7 +30,7 @@ pub use crossbeam_channel::{
     ReadyTimeoutError, RecvError, RecvTimeoutError, SelectTimeoutError, SendError,
     SendTimeoutError, TryReadyError, TryRecvError, TrySelectError, TrySendError,
 };
-use rmi_runtime::raw::deadline_after;
+use rmi_runtime::raw::waiting::deadline_after;
 
 #[doc(inline)]
 pub use crate::{__select as select, __select_biased as select_biased};

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rmi_runtime::raw::{Enrolment, Latched};
+use rmi_runtime::raw::waiting::{Enrolment, Latched};
 use rmi_runtime::{CancelToken, JoinHandle, ScopedJoinHandle};
 
 /// An operation that has been chosen, and can no longer be taken by another thread.

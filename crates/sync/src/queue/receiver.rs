@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Enrolment, Wait, deadline_after, note_failed_try, spend};
+use rmi_runtime::raw::waiting::{Enrolment, Wait, deadline_after, note_failed_try, spend};
 
 use super::operation::{Operation, Selectable, Ticket};
 use super::{Buffered, RECEIVERS, Rendezvous, Select, Timer};
@@ -149,12 +149,11 @@ impl<T> Operation for Receiver<T> {
         }
     }
 
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn reserve(&self) -> Option<Ticket> {
         match &self.0 {
             Source::Buffered(queue) => queue.reserve(RECEIVERS),
-            Source::Rendezvous(queue) => queue.reserve(RECEIVERS),
-            Source::Timer(timer, _) => timer.take().map(Ticket::Due),
-            Source::Never => None,
+            _ => self.reserve_unbuffered(),
         }
     }
 
@@ -196,10 +195,30 @@ impl<T> Selectable for Receiver<T> {
     where
         T: 'a;
 
+    #[inline]
     #[track_caller]
     fn complete(&self, ticket: Ticket) -> Result<T, RecvError> {
         match (&self.0, ticket) {
             (Source::Buffered(queue), Ticket::Reserved) => queue.recv_reserved().ok_or(RecvError),
+            _ => self.complete_unbuffered(ticket),
+        }
+    }
+}
+
+impl<T> Receiver<T> {
+    #[inline(never)]
+    fn reserve_unbuffered(&self) -> Option<Ticket> {
+        match &self.0 {
+            Source::Rendezvous(queue) => queue.reserve(RECEIVERS),
+            Source::Timer(timer, _) => timer.take().map(Ticket::Due),
+            Source::Buffered(_) | Source::Never => None,
+        }
+    }
+
+    #[inline(never)]
+    #[track_caller]
+    fn complete_unbuffered(&self, ticket: Ticket) -> Result<T, RecvError> {
+        match (&self.0, ticket) {
             (Source::Rendezvous(queue), Ticket::Packet(key)) => {
                 let wait = Wait::new(&"queue recv");
                 let promised = queue.recv_reserved(key, &wait);

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use rmi_runtime::raw::{Enrolment, Guard, Monitor, Wait, is_os_thread, may_park};
+use rmi_runtime::raw::waiting::{Enrolment, Guard, Monitor, Wait, is_os_thread, may_park};
 use slab::Slab;
 
 use super::operation::Ticket;

@@ -3,12 +3,16 @@
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use rmi_runtime::raw::{Wait, deadline_after, note_failed_try, random_below, spend, wait_any};
+use rmi_runtime::raw::simulation::random_below;
+use rmi_runtime::raw::waiting::{Wait, deadline_after, note_failed_try, spend, wait_any};
 use smallvec::SmallVec;
 
 use super::operation::{Operation, Selectable, Ticket};
 use super::{ReadyTimeoutError, SelectTimeoutError, SendError, Sender};
 use super::{TryReadyError, TrySelectError};
+
+/// One random number has enough bits for the order of this many operations.
+const SHORT: usize = 12;
 
 #[derive(Clone, Copy)]
 struct Case<'a> {
@@ -111,12 +115,20 @@ impl<'a> Select<'a> {
         selected.expect("the wait has no deadline")
     }
 
-    /// [`select`](Self::select), in the shape that `select!` takes from its other forms.
+    /// [`select`](Self::select), in the shape that `select!` takes from its other forms. `reserve` knows
+    /// the type of the operation with each index, which are all still there.
     #[doc(hidden)]
     #[inline(always)]
     #[track_caller]
-    pub fn __select(&mut self) -> Result<SelectedOperation<'a>, SelectTimeoutError> {
-        Ok(self.select())
+    pub fn __select(
+        &mut self,
+        reserve: impl Fn(usize) -> Option<Ticket>,
+    ) -> Result<SelectedOperation<'a>, SelectTimeoutError> {
+        spend(1);
+        let selected = self.reserve_at_random(reserve);
+        let wait = Wait::new(&"select");
+        let selected = selected.or_else(|| self.search_until(&wait));
+        Ok(selected.expect("the wait has no deadline"))
     }
 
     /// Parks like [`select`](Self::select), for at most `timeout`.
@@ -200,28 +212,48 @@ impl<'a> Select<'a> {
     #[inline(always)]
     pub(super) fn select_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
         spend(1);
-        self.shuffle_and_reserve()
+        self.reserve_at_random(|position| self.cases[position].operation.reserve())
             .or_else(|| self.search_until(wait))
     }
 
-    /// Shuffles only as far as the first case that is ready, which is usually not far.
+    /// Tries the positions of a short list in a random order, up to the first that is ready.
     #[inline(always)]
-    fn shuffle_and_reserve(&mut self) -> Option<SelectedOperation<'a>> {
-        let mut cases = self.cases.as_mut_slice();
-        loop {
-            if !self.is_biased && cases.len() > 1 {
-                cases.swap(0, random_below(cases.len()));
-            }
-            let (&mut case, rest) = cases.split_first_mut()?;
-            if let Some(ticket) = case.operation.reserve() {
+    fn reserve_at_random(
+        &self,
+        reserve: impl Fn(usize) -> Option<Ticket>,
+    ) -> Option<SelectedOperation<'a>> {
+        let count = Some(self.cases.len()).filter(|&count| count <= SHORT)?;
+        let mut random = if self.is_biased {
+            0
+        } else {
+            random_below(usize::MAX)
+        };
+        // The positions that are left, four bits each.
+        let mut left = 0xBA98_7654_3210_u64;
+        for count in (1..=count).rev() {
+            let product = random as u128 * count as u128;
+            let shift = 4 * (product >> usize::BITS) as u32;
+            let position = left >> shift & 15;
+            if let Some(ticket) = reserve(position as usize) {
+                let case = self.cases[position as usize];
                 return Some(SelectedOperation { case, ticket });
             }
-            cases = rest;
+            (random, left) = (
+                product as usize,
+                (left ^ (position ^ left & 15) << shift) >> 4,
+            );
         }
+        None
     }
 
     #[inline(never)]
     fn search_until(&mut self, wait: &Wait) -> Option<SelectedOperation<'a>> {
+        self.shuffle();
+        if self.cases.len() > SHORT
+            && let Some(selected) = self.reserve_any()
+        {
+            return Some(selected);
+        }
         loop {
             if wait.is_over() {
                 return self.find_exactly(Self::reserve_any);

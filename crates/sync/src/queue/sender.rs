@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Enrolment, Wait, deadline_after, note_failed_try, spend};
+use rmi_runtime::raw::waiting::{Enrolment, Wait, deadline_after, note_failed_try, spend};
 
 use super::operation::{Operation, Ticket};
 use super::{Buffered, Rendezvous, SENDERS, SendError, SendTimeoutError, TrySendError};

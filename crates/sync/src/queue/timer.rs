@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Monitor, now};
+use rmi_runtime::raw::waiting::{Monitor, now};
 
 pub(super) struct Timer {
     /// When the next message is due, if ever.

@@ -13,7 +13,7 @@ use std::sync::{PoisonError, RwLock};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
-use rmi_runtime::raw::StaticRef;
+use rmi_runtime::raw::waiting::StaticRef;
 
 const SLOTS_PER_BLOCK: usize = 8;
 

@@ -5,6 +5,7 @@
 mod hazard;
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::panic::Location;
 use std::ptr::NonNull;
@@ -13,7 +14,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use rmi_runtime::raw::{Wait, assert_may_park, deadline_after, now, report_held_guard};
+use rmi_runtime::raw::waiting::{
+    Wait, assert_may_park, deadline_after, note_failed_try, now, report_held_guard,
+};
 
 use crate::Mutex;
 
@@ -144,10 +147,14 @@ impl<T> Rcu<T> {
     /// Drops the replaced versions that have no readers, and returns true if none is left. Never
     /// parks, and so returns false while a writer is at work.
     pub fn try_synchronize(&self) -> bool {
-        self.retired.try_lock().is_some_and(|mut retired| {
+        let is_done = self.retired.try_lock().is_some_and(|mut retired| {
             reclaim(&mut retired);
             retired.is_empty()
-        })
+        });
+        if !is_done {
+            note_failed_try(self);
+        }
+        is_done
     }
 
     #[track_caller]
@@ -194,8 +201,19 @@ impl<T> Rcu<T> {
     pub fn into_inner(mut self) -> T {
         let current = mem::take(self.current.get_mut());
         // SAFETY: the version came from a box, has no readers, and is not dropped again.
-        unsafe { Box::from_raw(current) }.value
+        unsafe {
+            match has_leaked_guard(current) {
+                true => current.read().value,
+                false => Box::from_raw(current).value,
+            }
+        }
     }
+}
+
+/// For an `Rcu` that is going. Such a version's memory is never freed, since the guard would hold back any
+/// later version at that address.
+fn has_leaked_guard<T>(version: *mut Version<T>) -> bool {
+    hazard::reader_of(version.addr()).is_some()
 }
 
 /// Drops under the writers' lock, so that `synchronize` also waits for another writer's drops.
@@ -207,7 +225,13 @@ fn reclaim<T>(retired: &mut Vec<Retired<T>>) {
 
 impl<T> Drop for Rcu<T> {
     fn drop(&mut self) {
-        drop(NonNull::new(*self.current.get_mut()).map(Retired));
+        let current = NonNull::new(*self.current.get_mut()).map(Retired);
+        for version in current.into_iter().chain(self.retired.get_mut().drain(..)) {
+            if has_leaked_guard(version.0.as_ptr()) {
+                // SAFETY: guards borrow the `Rcu`, so none is in use, and nothing else drops the version.
+                unsafe { ManuallyDrop::new(version).0.drop_in_place() };
+            }
+        }
     }
 }
 

@@ -14,7 +14,7 @@ mod ring;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::{Wait, deadline_after, note_failed_try};
+use rmi_runtime::raw::waiting::{Wait, deadline_after, note_failed_try};
 
 use crate::queue::{self, RECEIVERS, SENDERS};
 pub use crate::queue::{
@@ -122,7 +122,7 @@ impl<T> Sender<T> {
         deadline: Option<Instant>,
     ) -> Result<(), SendTimeoutError<T>> {
         loop {
-            if let Some(turn) = self.ring.known_turn() {
+            if let Some(turn) = self.ring.turn() {
                 turn.write(message);
                 return Ok(());
             }
@@ -214,14 +214,18 @@ impl<T> Receiver<T> {
     #[track_caller]
     fn recv_until(&mut self, deadline: Option<Instant>) -> Result<T, RecvTimeoutError> {
         loop {
-            if let Some(turn) = self.ring.known_turn() {
+            if let Some(turn) = self.ring.turn() {
                 return Ok(turn.read());
             }
-            std::hint::cold_path();
-            if let Some(rendezvous) = &self.rendezvous {
-                return recv_directly(rendezvous, deadline);
+            match self.ring.wait(&Wait::new(&"spsc recv").until(deadline)) {
+                Ok(Some(message)) => return Ok(message),
+                Ok(None) => std::hint::cold_path(),
+                Err(error) => {
+                    std::hint::cold_path();
+                    let rendezvous = self.rendezvous.as_ref().ok_or(error)?;
+                    return recv_directly(rendezvous, deadline);
+                }
             }
-            self.ring.wait(&Wait::new(&"spsc recv").until(deadline))?;
         }
     }
 }

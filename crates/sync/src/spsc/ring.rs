@@ -14,32 +14,31 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
-use rmi_runtime::raw::model::{Arc, AtomicBool, AtomicUsize, UnsafeCell};
-use rmi_runtime::raw::{Pair, Peer, Wait, may_park, prefetch, spend};
+use rmi_runtime::raw::waiting::model::{Arc, AtomicBool, AtomicUsize, UnsafeCell};
+use rmi_runtime::raw::waiting::{Ended, Pair, Peer, Wait, may_park, prefetch, spend};
 
 use crate::queue::{RECEIVERS, RecvTimeoutError, SENDERS, TryRecvError};
 
 /// An end looks at the other's position, and pays its thread's budget, at least this often.
 const MOST_AT_ONCE: usize = 64;
 
-/// An end reports its wakes to the pair once for this many messages.
-const REPORT_EVERY: usize = if cfg!(loom) { 1 } else { 256 };
-
 /// Up to this capacity, a ring is made larger if it would have no spare slots.
 const SMALL: usize = 8;
 
 type Slot<T> = UnsafeCell<MaybeUninit<T>>;
 
+/// What every message reads comes first, in one cache line.
 #[repr(C)]
 struct Ring<T> {
-    /// An end has been dropped.
+    /// A power of two of them.
+    slots: Box<[Slot<T>]>,
+    mask: usize,
+    /// An end has been dropped. A ring of capacity 0 carries nothing, and starts closed.
     is_closed: AtomicBool,
     /// There are at least two slots more than `capacity`.
     has_spares: bool,
     capacity: usize,
     waits: Pair,
-    /// A power of two of them.
-    slots: Box<[Slot<T>]>,
     /// For each side, the messages that it has handled.
     positions: [CachePadded<AtomicUsize>; 2],
     /// Once the receiver has gone, the position of the first message that is yet to be dropped.
@@ -56,8 +55,8 @@ impl<T> std::panic::RefUnwindSafe for Ring<T> {}
 impl<T> Ring<T> {
     #[inline(always)]
     fn slot(&self, position: usize) -> &Slot<T> {
-        // SAFETY: the length is a power of two, so the masked index is below it.
-        unsafe { self.slots.get_unchecked(position & (self.slots.len() - 1)) }
+        // SAFETY: the mask is one less than the length, which is a power of two.
+        unsafe { self.slots.get_unchecked(position & self.mask) }
     }
 
     /// Starts to load the first lines of these slots, all at once.
@@ -103,10 +102,11 @@ pub(super) fn new<T>(capacity: usize) -> (End<T, SENDERS>, End<T, RECEIVERS>) {
     let slots = slots.filter(|&slots| isize::try_from(slots).is_ok());
     let slots = slots.expect("the capacity of an spsc queue is too large");
     let ring = Arc::new(Ring {
-        is_closed: AtomicBool::new(false),
+        is_closed: AtomicBool::new(capacity == 0),
         has_spares: slots - capacity >= 2,
         capacity,
         waits: Pair::default(),
+        mask: slots - 1,
         slots: (0..slots)
             .map(|_| Slot::new(MaybeUninit::uninit()))
             .collect(),
@@ -119,7 +119,7 @@ pub(super) fn new<T>(capacity: usize) -> (End<T, SENDERS>, End<T, RECEIVERS>) {
 pub(super) struct End<T, const SIDE: usize> {
     ring: Arc<Ring<T>>,
     position: usize,
-    /// The slots from `position` up to here are known to be this end's.
+    /// The slots from `position` up to here are known to be this end's. A step ahead leaves it behind.
     limit: usize,
     peer: Peer,
 }
@@ -156,110 +156,147 @@ impl<T, const SIDE: usize> End<T, SIDE> {
     /// taken its step ahead.
     #[inline(always)]
     fn available(&self) -> isize {
-        let other = self.ring.positions[Self::OTHER].load(Acquire);
-        let lead = if SIDE == SENDERS { self.capacity() } else { 0 };
-        other.wrapping_add(lead).wrapping_sub(self.position) as isize
+        // Before the atomic load, after which the compiler would read them again.
+        let (ring, position) = (&*self.ring, self.position);
+        let lead = if SIDE == SENDERS { ring.capacity } else { 0 };
+        let other = ring.positions[Self::OTHER].load(Acquire);
+        other.wrapping_add(lead).wrapping_sub(position) as isize
     }
 
-    /// A turn, if there is one without a look at the other end's position.
     #[inline(always)]
-    pub(super) fn known_turn(&mut self) -> Option<Turn<'_, T, SIDE>> {
-        let has_slot = self.position != self.limit;
-        (has_slot && (SIDE == RECEIVERS || !self.ring.is_closed.load(Relaxed)))
-            .then_some(Turn(self))
+    fn knows_of_a_slot(&self) -> bool {
+        (self.position.wrapping_sub(self.limit) as isize) < 0
     }
 
-    /// `Empty` stands for a full ring too.
+    /// A turn, if there is one now. The call may yield, since it pays the thread's budget for the turns
+    /// that it finds (invariant 8).
+    #[inline(always)]
+    pub(super) fn turn(&mut self) -> Option<Turn<'_, T, SIDE>> {
+        if !self.knows_of_a_slot() {
+            spend(self.look()? as u32);
+        }
+        if SIDE == SENDERS && self.ring.is_closed.load(Relaxed) {
+            std::hint::cold_path();
+            return None;
+        }
+        Some(Turn(self))
+    }
+
+    /// Never yields. `Empty` stands for a full ring too.
     #[inline]
     pub(super) fn try_turn(&mut self) -> Result<Turn<'_, T, SIDE>, TryRecvError> {
-        if self.known_turn().is_none() {
-            self.look()?;
-        }
-        Ok(Turn(self))
-    }
-
-    /// Moves the limit on, and returns by how much.
-    #[inline(always)]
-    fn look(&mut self) -> Result<usize, TryRecvError> {
         // In this order, so that a receiver gets what was sent before the close.
         let is_closed = self.ring.is_closed.load(Acquire);
-        let slots = self.available().clamp(0, MOST_AT_ONCE as isize) as usize;
-        if is_closed && (SIDE == SENDERS || slots == 0) {
-            return Err(TryRecvError::Disconnected);
-        } else if slots == 0 {
-            return Err(TryRecvError::Empty);
+        let has_slot = self.knows_of_a_slot() || self.look().is_some();
+        match (has_slot, is_closed) {
+            (true, _) if SIDE == RECEIVERS || !is_closed => Ok(Turn(self)),
+            (_, true) => Err(TryRecvError::Disconnected),
+            _ => Err(TryRecvError::Empty),
         }
-        self.limit = self.position.wrapping_add(slots);
+    }
+
+    /// Moves the limit on, if it can, and returns by how much.
+    #[inline(always)]
+    fn look(&mut self) -> Option<usize> {
+        debug_assert!(self.available() >= 0, "a step ahead ends with its call");
+        let mut slots = Some(self.available() as usize).filter(|&it| it != 0)?;
         if slots > 3 {
+            slots = slots.min(MOST_AT_ONCE);
             self.ring.warm_up(self.position, slots);
         }
-        if self.limit ^ self.position >= REPORT_EVERY {
-            self.ring.waits.count_uses(REPORT_EVERY as u32);
+        self.limit = self.position.wrapping_add(slots);
+        Some(slots)
+    }
+
+    #[inline(always)]
+    fn is_ready(&self, wanted: isize) -> bool {
+        self.available() >= wanted || self.ring.is_closed.load(Relaxed)
+    }
+
+    /// Parks, having just found fewer than `WANTED` slots and the ring open. Calls `step` first, if the
+    /// wait has no deadline.
+    #[inline(always)]
+    fn park_until<const WANTED: isize>(
+        &self,
+        waits: &Pair,
+        wait: &Wait,
+        step: impl FnOnce(),
+    ) -> Ended {
+        // SAFETY: only this end waits on its side, and its callers have it mutably.
+        unsafe { waits.wait(SIDE, &self.peer, wait, step, || self.is_ready(WANTED)) }
+    }
+
+    /// A timeout gets one last look.
+    #[inline(always)]
+    fn check(&self, ended: Ended) -> Result<(), RecvTimeoutError> {
+        match ended == Ended::TimedOut && !self.is_ready(1) {
+            true => fail(RecvTimeoutError::Timeout),
+            false => Ok(()),
         }
-        Ok(slots)
     }
 
-    /// Parks until there is a known turn.
+    /// Uses the slot at this end's position, and moves past it.
     #[inline(always)]
-    pub(super) fn wait(&mut self, wait: &Wait) -> Result<(), RecvTimeoutError> {
-        let mut has_timed_out = false;
-        loop {
-            match self.look() {
-                Ok(slots) => {
-                    spend(slots as u32);
-                    return Ok(());
-                }
-                Err(TryRecvError::Disconnected) => return fail(RecvTimeoutError::Disconnected),
-                Err(TryRecvError::Empty) if has_timed_out => {
-                    return fail(RecvTimeoutError::Timeout);
-                }
-                Err(TryRecvError::Empty) => {}
-            }
-            if SIDE == RECEIVERS && self.may_step_ahead(wait) {
-                self.ring.positions[SIDE].store(self.position.wrapping_add(1), Release);
-            }
-            has_timed_out = !self.park_until(1, wait);
-        }
-    }
-
-    #[inline(always)]
-    fn may_step_ahead(&self, wait: &Wait) -> bool {
-        self.ring.has_spares && wait.deadline().is_none() && may_park()
-    }
-
-    /// Parks unless `wanted` slots are available or the ring is closed. False if the time is up.
-    #[inline(always)]
-    fn park_until(&mut self, wanted: isize, wait: &Wait) -> bool {
-        let ring = &*self.ring;
-        let is_ready = || self.available() >= wanted || ring.is_closed.load(Relaxed);
-        // SAFETY: only this end waits on its side, in a call that has it mutably.
-        unsafe { ring.waits.wait(SIDE, self.peer, wait, is_ready) }
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) {
-        self.position = self.position.wrapping_add(1);
-        self.ring.positions[SIDE].store(self.position, Release);
-        self.wake_other();
-    }
-
-    #[inline(always)]
-    fn wake_other(&mut self) {
+    fn advance<R>(&mut self, use_slot: impl FnOnce(&Slot<T>) -> R) -> R {
+        let (ring, position) = (&*self.ring, self.position);
+        let result = use_slot(ring.slot(position));
+        self.position = position.wrapping_add(1);
+        ring.positions[SIDE].store(position.wrapping_add(1), Release);
         // SAFETY: only this end wakes the other side, and it is borrowed mutably.
-        unsafe { self.ring.waits.wake(Self::OTHER, &mut self.peer) };
+        unsafe { ring.waits.wake(Self::OTHER, &mut self.peer) };
+        result
+    }
+}
+
+impl<T> End<T, RECEIVERS> {
+    /// Follows a [`turn`](Self::turn) that has just failed. Parks, and returns a message, or else nothing
+    /// once it is worth another try.
+    #[inline(always)]
+    pub(super) fn wait(&mut self, wait: &Wait) -> Result<Option<T>, RecvTimeoutError> {
+        let ring = &*self.ring;
+        let ahead = self.position.wrapping_add(ring.has_spares.into());
+        if ring.is_closed.load(Acquire) {
+            std::hint::cold_path();
+            // It still gets what was sent before the close.
+            return match self.available() {
+                0 => fail(RecvTimeoutError::Disconnected),
+                _ => Ok(None),
+            };
+        }
+        let step = || ring.positions[RECEIVERS].store(ahead, Release);
+        let ended = self.park_until::<1>(&ring.waits, wait, step);
+        let (ring, position) = (&*self.ring, self.position);
+        if ended != Ended::Woken || !ring.has_spares || self.available() == 0 {
+            std::hint::cold_path();
+            return self.check(ended).map(|()| None);
+        }
+        // The sender has seen the step since before this message, so it needs no news of the read.
+        // SAFETY: the slot is before the sender's position, so it is written, and ours moves past it.
+        let message = unsafe { (*ring.slot(position).for_read()).assume_init_read() };
+        self.position = position.wrapping_add(1);
+        Ok(Some(message))
     }
 }
 
 impl<T> End<T, SENDERS> {
+    /// Follows a [`turn`](Self::turn) that has just failed. Parks until it is worth another try.
+    #[inline(always)]
+    pub(super) fn wait(&mut self, wait: &Wait) -> Result<(), RecvTimeoutError> {
+        if self.ring.is_closed.load(Acquire) {
+            return fail(RecvTimeoutError::Disconnected);
+        }
+        self.check(self.park_until::<1>(&self.ring.waits, wait, || ()))
+    }
+
     /// If the ring is full, leaves `message` in a spare slot and parks until the ring has room for
     /// it. Hands it back if it cannot do that, or if the receiver goes first.
     #[inline(always)]
     pub(super) fn send_ahead(&mut self, message: T, wait: &Wait) -> Result<(), T> {
-        if !self.may_step_ahead(wait) || self.available() != 0 {
+        let may_step_ahead = self.ring.has_spares && wait.deadline().is_none() && may_park();
+        if !may_step_ahead || self.available() != 0 {
             return Err(message);
         }
         Turn(self).write(message);
-        self.limit = self.position;
         loop {
             // In this order, so that the position of a receiver that has gone is its last.
             let is_closed = self.ring.is_closed.load(Acquire);
@@ -269,10 +306,9 @@ impl<T> End<T, SENDERS> {
             } else if is_closed {
                 break;
             }
-            self.park_until(0, wait);
+            self.park_until::<0>(&self.ring.waits, wait, || ());
         }
         self.position = self.position.wrapping_sub(1);
-        self.limit = self.position;
         self.ring.positions[SENDERS].store(self.position, Release);
         // SAFETY: the slot is written, and is past the `capacity` that a dropped receiver discards.
         Err(unsafe { (*self.ring.slot(self.position).for_read()).assume_init_read() })
@@ -281,7 +317,7 @@ impl<T> End<T, SENDERS> {
 
 /// A call that fails at once counts against its thread's budget too (invariant 8).
 #[cold]
-fn fail(error: RecvTimeoutError) -> Result<(), RecvTimeoutError> {
+fn fail<T>(error: RecvTimeoutError) -> Result<T, RecvTimeoutError> {
     spend(1);
     Err(error)
 }
@@ -289,9 +325,10 @@ fn fail(error: RecvTimeoutError) -> Result<(), RecvTimeoutError> {
 impl<T> Turn<'_, T, SENDERS> {
     #[inline(always)]
     pub(super) fn write(self, message: T) {
-        // SAFETY: the slot is before the limit or is a spare, so the receiver has finished with it.
-        unsafe { (*self.0.ring.slot(self.0.position).for_write()).write(message) };
-        self.0.advance();
+        self.0.advance(|slot| {
+            // SAFETY: the slot is before the limit or is a spare, so the receiver has finished with it.
+            unsafe { (*slot.for_write()).write(message) };
+        });
     }
 }
 
@@ -299,9 +336,8 @@ impl<T> Turn<'_, T, RECEIVERS> {
     #[inline(always)]
     pub(super) fn read(self) -> T {
         // SAFETY: the slot is before the limit, so it is written, and the position moves past it.
-        let message = unsafe { (*self.0.ring.slot(self.0.position).for_read()).assume_init_read() };
-        self.0.advance();
-        message
+        self.0
+            .advance(|slot| unsafe { (*slot.for_read()).assume_init_read() })
     }
 }
 
@@ -311,7 +347,8 @@ impl<T, const SIDE: usize> Drop for End<T, SIDE> {
             self.ring.unread.store(self.position, Relaxed);
         }
         self.ring.is_closed.store(true, Release);
-        self.wake_other();
+        // SAFETY: only this end wakes the other side, and it is borrowed mutably.
+        unsafe { self.ring.waits.wake(Self::OTHER, &mut self.peer) };
         if SIDE == RECEIVERS {
             // SAFETY: this is the only reader, and only a message past the capacity is taken back.
             unsafe { self.ring.discard(self.capacity()) };

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use rmi::spdk::rpc;
-use rmi_testkit::process::{Place, assert_mentions, free_port};
+use rmi_testkit::process::{Sandbox, assert_mentions, free_port};
 use serde_json::json;
 
 use crate::processes::*;
@@ -70,7 +70,7 @@ fn needs_ceph_needs_network_to_keep_strangers_out() {
 
 /// Leaves the keyring as an editor on Windows would. Returns what the gateway has said.
 fn only_a_private_keyring_with_the_right_key_reaches_ceph(
-    place: &Place,
+    place: &Sandbox,
     gateway: &Gateway<'_>,
 ) -> String {
     const KEYRING: &str = "ceph/client.gateway.keyring";
@@ -126,7 +126,7 @@ fn only_a_private_keyring_with_the_right_key_reaches_ceph(
     shown
 }
 
-fn hosts_prove_who_they_are(place: &Place, gateway: &Gateway<'_>) -> String {
+fn hosts_prove_who_they_are(place: &Sandbox, gateway: &Gateway<'_>) -> String {
     let [first, second] = SECRETS;
     place.run(&format!(
         "umask 077; echo {second} >second; printf '\\357\\273\\277{second}\\r\\n' >windows"
@@ -189,7 +189,7 @@ fn each_host_needs_its_own_secret(gateway: &Gateway<'_>) {
     }
 }
 
-fn discovery_is_closed_until_it_is_asked_for(place: &Place) {
+fn discovery_is_closed_until_it_is_asked_for(place: &Sandbox) {
     let address = "trtype:TCP adrfam:IPv4 traddr:192.0.2.1 trsvcid:4420";
     let discover = || spdk().block_on(|| rmi::spdk::nvme::probe(Some(address)));
     assert!(discover().is_err());
@@ -205,7 +205,7 @@ fn discovery_is_closed_until_it_is_asked_for(place: &Place) {
     assert!(discover().is_err());
 }
 
-fn spdks_methods_let_no_stranger_in(place: &Place) -> String {
+fn spdks_methods_let_no_stranger_in(place: &Sandbox) -> String {
     let mut shown = String::new();
     for call in [
         "nvmf_subsystem_add_host nqn.2016-06.io.spdk:a nqn.2016-06.io.spdk:stranger",
@@ -220,7 +220,7 @@ fn spdks_methods_let_no_stranger_in(place: &Place) -> String {
 }
 
 /// The header and the entries of the file are what version 0.1.0 wrote, before hosts had secrets.
-fn a_configuration_without_secrets_loads_only_on_loopback(place: &Place, address: SocketAddr) {
+fn a_configuration_without_secrets_loads_only_on_loopback(place: &Sandbox, address: SocketAddr) {
     let mut image = hex::decode(
         "524d49474154455701000000001000009931cdd753b041b7a0891e7b9ae1ecea\
          744fc9c10da9b91fe0294b0b33c9e3de93a4994d387e8cec3620550efac68f5d",

@@ -9,7 +9,7 @@ use aes::{Aes128, Aes256};
 use rmi::block::{BlockDevice, DeviceId, MemoryDevice, conformance};
 use rmi::spdk::accel::XtsKey;
 use rmi_gateway::{DATA_START, Encrypted, Header, HostSecret, RawImage, SECTOR, Secret};
-use rmi_testkit::process::{Place, assert_mentions};
+use rmi_testkit::process::{Sandbox, assert_mentions};
 use xts_mode::Xts128;
 
 use crate::rig::*;
@@ -45,7 +45,7 @@ impl RawImage for Raw<'_> {
     }
 }
 
-fn secret(place: &Place, file: &str) -> anyhow::Result<Secret> {
+fn secret(place: &Sandbox, file: &str) -> anyhow::Result<Secret> {
     spdk().block_on(|| Secret::read(&place.path(file)))
 }
 

@@ -8,7 +8,7 @@ use std::{fs, thread};
 use rmi::block::DeviceId;
 use rmi::spdk::{Bdev, rpc};
 use rmi_testkit::eventually;
-use rmi_testkit::process::{Place, assert_mentions, free_port};
+use rmi_testkit::process::{Sandbox, assert_mentions, free_port};
 use serde_json::{Value, json};
 
 use crate::formatting;
@@ -49,7 +49,7 @@ fn needs_ceph_for_volumes_and_their_images() {
 }
 
 /// Otherwise an image would be checked and formatted there, and its namesake here would be served.
-fn another_cluster_is_refused(place: &Place, gateway: &Gateway<'_>) {
+fn another_cluster_is_refused(place: &Sandbox, gateway: &Gateway<'_>) {
     let (address, id) = (format!("v2:127.0.0.1:{}", free_port()), DeviceId::random());
     place.run(&format!(
         r#"mkdir second; cp ceph/ceph.conf good.conf
@@ -78,7 +78,7 @@ fn a_gateway_that_dies_in_a_call_is_not_called_absent() {
     assert_mentions(&message, &["may have taken effect"]);
 }
 
-fn volumes_come_go_and_outlive_their_gateway(place: &Place) {
+fn volumes_come_go_and_outlive_their_gateway(place: &Sandbox) {
     let (address, text) = (loopback(free_port()), PLAIN.repeat(1 << 16));
     let mut gateway = Gateway::start(place, 0, address, "", "");
     let mut shown = gateway.add("rbd/a", "--key-file key --format").unwrap();
@@ -207,7 +207,7 @@ fn connections_of(gateway: &Gateway<'_>) -> usize {
         .count()
 }
 
-fn a_paused_osd_stalls_only_its_own_requests(place: &Place) {
+fn a_paused_osd_stalls_only_its_own_requests(place: &Sandbox) {
     let cores = format!("--cores {}", cpus()[0]);
     let mut gateway = Gateway::start(place, 0, loopback(free_port()), "", &cores);
     let [a, b] = [("rbd/a", "a"), ("other/b", "b")].map(|(image, name)| {

@@ -5,7 +5,7 @@ use std::{io, thread};
 
 use anyhow::Result;
 use rmi_gateway::{Ceph, Header, RawImage, SECTOR, Secret};
-use rmi_testkit::process::{Place, assert_mentions};
+use rmi_testkit::process::{Sandbox, assert_mentions};
 
 use crate::processes::*;
 use crate::rig::*;
@@ -32,7 +32,7 @@ impl<I: RawImage, F: Fn() -> io::Result<()>> RawImage for Paused<'_, I, F> {
     }
 }
 
-fn cluster(place: &Place) -> rmi_gateway::Cluster {
+fn cluster(place: &Sandbox) -> rmi_gateway::Cluster {
     let ceph = Ceph {
         ceph_conf: place.path("ceph/ceph.conf"),
         ceph_user: "gateway".to_owned(),
@@ -40,16 +40,16 @@ fn cluster(place: &Place) -> rmi_gateway::Cluster {
     rmi_gateway::Cluster::new(&ceph).unwrap()
 }
 
-fn secret(place: &Place, file: &str) -> Secret {
+fn secret(place: &Sandbox, file: &str) -> Secret {
     spdk().block_on(|| Secret::read(&place.path(file))).unwrap()
 }
 
-fn format(place: &Place, image: &str) -> Result<Header> {
+fn format(place: &Sandbox, image: &str) -> Result<Header> {
     let secret = secret(place, "key");
     cluster(place).with_image(image, |image| Header::write(image, &secret, 4096))
 }
 
-pub fn a_paused_format_blocks_no_other_and_cannot_overwrite_it(place: &Place) {
+pub fn a_paused_format_blocks_no_other_and_cannot_overwrite_it(place: &Sandbox) {
     let (late, winner) = (secret(place, "other-key"), std::cell::OnceCell::new());
     let outcome = cluster(place).with_image("rbd/c", |image| {
         // To the other, a gateway that is paused here is the same as one that has died.
@@ -67,7 +67,7 @@ pub fn a_paused_format_blocks_no_other_and_cannot_overwrite_it(place: &Place) {
     assert_eq!(stored[16..], winner.get().unwrap().id.to_bytes());
 }
 
-pub fn data_anywhere_in_an_image_or_its_parent_stops_a_format(place: &Place) {
+pub fn data_anywhere_in_an_image_or_its_parent_stops_a_format(place: &Sandbox) {
     let offset = (16 << 30) + (9 << 20) + 4096;
     place.run(&format!(
         "truncate --size 40M near; printf x | dd of=near bs=1 seek=30M conv=notrunc status=none
@@ -91,7 +91,7 @@ pub fn data_anywhere_in_an_image_or_its_parent_stops_a_format(place: &Place) {
     format(place, "rbd/thick").unwrap();
 }
 
-pub fn of_two_gateways_one_formats(place: &Place, gateways: [&Gateway<'_>; 2]) {
+pub fn of_two_gateways_one_formats(place: &Sandbox, gateways: [&Gateway<'_>; 2]) {
     place.run(&format!("{RBD} create --size 17M rbd/race"));
     let keys = ["key", "other-key"];
     let add = |index: usize, options: &str| gateways[index].add("rbd/race", options);
@@ -112,7 +112,7 @@ pub fn of_two_gateways_one_formats(place: &Place, gateways: [&Gateway<'_>; 2]) {
 }
 
 pub fn an_image_that_cannot_be_shared_is_refused_with_the_cure(
-    place: &Place,
+    place: &Sandbox,
     gateway: &Gateway<'_>,
 ) {
     place.run(&format!(

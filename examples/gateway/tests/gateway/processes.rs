@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use rmi::spdk::{Bdev, rpc};
-use rmi_testkit::process::{Place, Served, free_port};
+use rmi_testkit::process::{Sandbox, Served, free_port};
 use serde_json::{Value, json};
 
 use crate::rig::spdk;
@@ -18,7 +18,7 @@ pub const RBD: &str = "rbd -c ceph/ceph.conf";
 pub struct Cluster(Served, pub u16);
 
 impl Cluster {
-    pub fn start(place: &Place) -> Self {
+    pub fn start(place: &Sandbox) -> Self {
         let port = free_port();
         let cluster = Self(
             place.serve_as("ceph.log", &format!("exec '{SCRIPTS}/ceph' ceph {port}")),
@@ -37,7 +37,7 @@ impl Drop for Cluster {
 }
 
 pub struct Gateway<'a> {
-    place: &'a Place,
+    place: &'a Sandbox,
     id: u16,
     address: SocketAddr,
     pub process: Served,
@@ -56,7 +56,13 @@ pub fn loopback(port: u16) -> SocketAddr {
 }
 
 impl<'a> Gateway<'a> {
-    pub fn start(place: &'a Place, id: u16, address: SocketAddr, own: &str, target: &str) -> Self {
+    pub fn start(
+        place: &'a Sandbox,
+        id: u16,
+        address: SocketAddr,
+        own: &str,
+        target: &str,
+    ) -> Self {
         Self {
             place,
             id,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rmi::block::{BlockDevice, WriteOptions};
 use rmi::io::IoBuf;
 use rmi::spdk::Spdk;
-use rmi_testkit::process::Place;
+use rmi_testkit::process::Sandbox;
 
 pub const KEY: &str = "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
 /// From `nvme gen-dhchap-key`: a plain one, and one with `--hmac 2`.
@@ -15,8 +15,8 @@ pub const SECRETS: [&str; 2] = [
 ];
 
 /// A folder with the files `key` and `other-key`.
-pub fn place(seconds: u64) -> Place {
-    let place = Place::new(
+pub fn place(seconds: u64) -> Sandbox {
+    let place = Sandbox::new(
         env!("CARGO_TARGET_TMPDIR"),
         env!("CARGO_BIN_EXE_gateway"),
         Duration::from_secs(seconds),

@@ -39,6 +39,17 @@ fn both_nodes_export_one_volume_and_a_clean_restart_copies_nothing() {
 }
 
 #[test]
+fn a_node_serves_a_vm_beside_nbd_and_removes_both_sockets_at_its_stop() {
+    let (place, ports) = (place(60), [free_port(), free_port()]);
+    create(&place);
+    let arguments = format!("{} --vhost-user \"$SOCKETS/vm\"", node(0, ports));
+    let mut node = place.serve(&format!("exec \"$RMI\" {arguments}"));
+    place.run("[ -S \"$SOCKETS/vm\" ] && [ -S \"$SOCKETS/0\" ]");
+    node.stop();
+    place.run("[ ! -e \"$SOCKETS/vm\" ] && [ ! -e \"$SOCKETS/0\" ]");
+}
+
+#[test]
 fn mistakes_are_explained_and_change_nothing() {
     let place = place(60);
     create(&place);

@@ -8,14 +8,14 @@ mod mishaps;
 
 use std::time::Duration;
 
-use rmi_testkit::process::Place;
+use rmi_testkit::process::Sandbox;
 
 /// The data and its checksums. The last page is each copy's own.
 const COMPARE: &str =
     "cmp --ignore-initial 1M --bytes $(($(stat -c %s 0) - 1024 * 1024 - 4096)) 0 1";
 
-fn place(seconds: u64) -> Place {
-    Place::new(
+fn place(seconds: u64) -> Sandbox {
+    Sandbox::new(
         env!("CARGO_TARGET_TMPDIR"),
         env!("CARGO_BIN_EXE_mirror"),
         Duration::from_secs(seconds),
@@ -23,7 +23,7 @@ fn place(seconds: u64) -> Place {
 }
 
 /// Makes the files `0` and `1`, of which the first is the owner's.
-fn create(place: &Place) {
+fn create(place: &Sandbox) {
     let options = "--name vol --size 4M --region-size 64K";
     place.run(&format!(
         "\"$RMI\" create 0 {options} --owner; \"$RMI\" create 1 {options}"
@@ -39,7 +39,7 @@ fn node(side: usize, ports: [u16; 2]) -> String {
 }
 
 /// A line of `mirror status`.
-fn field(place: &Place, side: usize, name: &str) -> String {
+fn field(place: &Sandbox, side: usize, name: &str) -> String {
     let status = place.run(&format!("\"$RMI\" status {side}"));
     let line = status.lines().find_map(|line| line.strip_prefix(name));
     line.unwrap_or_else(|| panic!("{status}"))
@@ -48,7 +48,7 @@ fn field(place: &Place, side: usize, name: &str) -> String {
 }
 
 /// Returns which side is the owner.
-fn wait_until_mirrored(place: &Place) -> usize {
+fn wait_until_mirrored(place: &Sandbox) -> usize {
     loop {
         let states = [0, 1].map(|side| field(place, side, "state"));
         assert!(!states.contains(&"diverged".to_owned()), "{states:?}");

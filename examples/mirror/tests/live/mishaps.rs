@@ -4,12 +4,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rmi_testkit::eventually;
 use rmi_testkit::nbd::{self, FUA};
-use rmi_testkit::process::{Place, Served, Signal, assert_mentions, free_port};
+use rmi_testkit::process::{Sandbox, Served, Signal, assert_mentions, free_port};
 
 use crate::{COMPARE, create, field, node, place, wait_until_mirrored};
 
 struct Pair {
-    place: Place,
+    place: Sandbox,
     ports: [u16; 2],
 }
 

@@ -104,7 +104,7 @@ impl Side {
         let (name, disk, jobs) = (self.name, self.disk.clone(), Arc::clone(&self.jobs));
         let settings = Settings {
             timeout: TIMEOUT,
-            patience: 5 * TIMEOUT,
+            request_timeout: 5 * TIMEOUT,
             ..Settings::new(format!("{}:7000", self.peer))
         };
         let is_stopping = Arc::clone(&self.is_stopping);

@@ -18,6 +18,7 @@ mod bench;
 mod data;
 mod durability;
 mod refusals;
+mod sparse;
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
@@ -42,6 +43,11 @@ const CHECKS: &[(&str, Check)] = &[
     ),
     ("written zeroes read back", data::zeroes),
     ("a discard spares its neighbours", data::discards),
+    ("holes and zeroes read as zeroes", sparse::extents),
+    (
+        "quick zeroes are written, or change nothing",
+        sparse::quick_zeroes,
+    ),
     ("a reset keeps the data", data::resets),
     (
         "random requests agree with a model",

@@ -11,11 +11,7 @@ use std::os::fd::AsRawFd;
 use std::ptr;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-
-fn page_size() -> usize {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
+use rustix::param::page_size;
 
 /// Only system calls touch the page, since a load from a truncated file would raise SIGBUS.
 pub(super) struct Canary {

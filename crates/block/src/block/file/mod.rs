@@ -3,6 +3,7 @@
 mod canary;
 mod format_guard;
 mod formats;
+mod holes;
 mod lock;
 mod loops;
 mod open;
@@ -18,12 +19,13 @@ use std::{fmt, io};
 use format_guard::FormatGuard;
 pub use open::FileOptions;
 use rmi_io::fs::File;
+use rmi_io::raw::{VolatileBufs, off_reactor, read_volatile_at, write_volatile_at};
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use rmi_sync::Mutex;
 use watch::Watch;
 
 use super::device::fill_with_zeroes;
-use super::{BlockDevice, Error, ErrorKind, Info, Result, WriteOptions, ZeroOptions};
+use super::{BlockDevice, Error, ErrorKind, Extent, Info, Result, WriteOptions, ZeroOptions};
 
 /// A disk whose bytes are those of a file or a raw device, with no header.
 ///
@@ -99,9 +101,13 @@ impl FileDevice {
         self.bounces.load(Relaxed)
     }
 
+    fn is_direct(&self) -> bool {
+        self.alignment > 1
+    }
+
     fn bounce_buffer(&self, bufs: Bufs<'_>) -> Result<Option<IoBuf>> {
         let fits = |part: &[u8]| (part.as_ptr().addr() | part.len()).is_multiple_of(self.alignment);
-        if self.alignment == 1 || bufs.iter().all(fits) {
+        if !self.is_direct() || bufs.iter().all(fits) {
             return Ok(None);
         }
         self.bounces.fetch_add(1, Relaxed);
@@ -138,6 +144,24 @@ impl FileDevice {
             Some(guard) if guard.covers(&range) => guard.change(self, range, data, watched),
             _ => watched(),
         }
+    }
+
+    /// Says whether the kernel has made the range zeroes, in one of the ways that are allowed.
+    fn zero_in_kernel(
+        &self,
+        offset: u64,
+        len: u64,
+        may_punch: bool,
+        may_keep: bool,
+    ) -> Result<bool> {
+        self.info.check_change(offset, len)?;
+        let mut is_zeroed = false;
+        self.change((offset, len), None, || {
+            is_zeroed = may_punch && is_done(self.file.punch_hole(offset, len))?
+                || may_keep && is_done(self.file.zero_range(offset, len))?;
+            Ok(())
+        })?;
+        Ok(is_zeroed)
     }
 
     /// Syncs the file with `call`, unless a sync with a number above `too_early` has been made.
@@ -206,6 +230,29 @@ impl BlockDevice for FileDevice {
         self.flush_if(options.fua)
     }
 
+    fn try_read_volatile(&self, offset: u64, into: VolatileBufs<'_>) -> bool {
+        // With direct I/O, a disk could fill the memory after this process has died and the next has answered.
+        !self.is_direct()
+            && self.info.check_read(offset, into.byte_len()).is_ok()
+            && read_volatile_at(&self.file, into, offset)
+            && self.check(|watch| watch.after_read(false)).is_ok()
+    }
+
+    fn try_write_volatile(&self, offset: u64, from: VolatileBufs<'_>) -> bool {
+        let (len, mut is_written) = (from.byte_len() as u64, false);
+        let is_guarded = |guard: &FormatGuard| guard.covers(&(offset..offset + len));
+        let write = || {
+            is_written = write_volatile_at(&self.file, from, offset);
+            Ok(())
+        };
+        // The guard looks at the data. With direct I/O, so may a file system's checksums or a RAID.
+        !self.is_direct()
+            && self.info.check_change(offset, len).is_ok()
+            && !self.format_guard.as_ref().is_some_and(is_guarded)
+            && self.change((offset, len), None, write).is_ok()
+            && is_written
+    }
+
     fn flush(&self) -> Result<()> {
         if self.info.read_only {
             return Ok(());
@@ -224,17 +271,27 @@ impl BlockDevice for FileDevice {
     }
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
-        self.info.check_change(offset, len)?;
-        let mut is_zeroed = false;
-        self.change((offset, len), None, || {
-            is_zeroed = options.may_discard && is_done(self.file.punch_hole(offset, len))?
-                || is_done(self.file.zero_range(offset, len))?;
-            Ok(())
-        })?;
-        if !is_zeroed {
+        if !self.zero_in_kernel(offset, len, options.may_discard, true)? {
             fill_with_zeroes(self, offset, len)?;
         }
         self.flush_if(options.fua)
+    }
+
+    fn write_zeroes_quickly(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        // On a raw device the kernel may keep a range's space by writing all of it.
+        let is_file = self.file.metadata()?.is_file();
+        match self.zero_in_kernel(offset, len, options.may_discard, is_file)? || len == 0 {
+            true => self.flush_if(options.fua),
+            false => Err(ErrorKind::Unsupported.into()),
+        }
+    }
+
+    fn extent_at(&self, offset: u64, len: u64) -> Result<Extent> {
+        self.info.check_range(offset, len)?;
+        let extent = off_reactor(|| holes::extent_at(&self.file, offset));
+        // What has been cut off the file would pass for a hole.
+        self.check(|watch| watch.after_read(true))?;
+        Ok(extent?.in_blocks(self.info.block_size, len))
     }
 }
 

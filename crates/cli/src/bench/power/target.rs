@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The unit of the times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
@@ -108,7 +108,7 @@ impl Target {
             .call("nvmf_get_subsystems", json!({}))
             .is_ok_and(is_listening)
         {
-            if target.child.try_wait()?.is_some() || began.elapsed() > PATIENCE {
+            if target.child.try_wait()?.is_some() || began.elapsed() > TIMEOUT {
                 let log = fs::read_to_string(log)?;
                 return Err(io::Error::other(format!(
                     "it did not start, and wrote:\n{log}"
@@ -122,7 +122,7 @@ impl Target {
     /// Blocks.
     pub(super) fn call(&self, method: &str, params: Value) -> io::Result<Value> {
         let mut socket = UnixStream::connect(self.folder.path().join("rpc"))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
         socket.write_all(request.to_string().as_bytes())?;
         let mut reply = Value::deserialize(&mut serde_json::Deserializer::from_reader(
@@ -155,7 +155,7 @@ impl Drop for Target {
             .call("spdk_kill_instance", json!({ "sig_name": "SIGTERM" }))
             .is_ok()
         {
-            while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < PATIENCE {
+            while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < TIMEOUT {
                 thread::sleep(Duration::from_millis(10));
             }
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use crossbeam_utils::CachePadded;
-use rmi_runtime::raw::task_queue::{self, Consumer, Producer};
+use rmi_runtime::raw::hosting::task_queue::{self, Consumer, Producer};
 
 /// As large as the pointer that stands for a task.
 #[derive(Clone, Copy, Debug)]

@@ -15,7 +15,7 @@ use std::time::Instant;
 use clap::Args;
 use crossbeam_utils::CachePadded;
 use hdrhistogram::Histogram;
-use rmi_runtime::raw::pin_to;
+use rmi_runtime::raw::hosting::pin_to;
 use serde::Serialize;
 
 use crate::{Failure, cores};

@@ -10,7 +10,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rmi_runtime::CancelToken;
-use rmi_runtime::raw::{now, random_below, sim};
+use rmi_runtime::raw::simulation;
+use rmi_runtime::raw::simulation::random_below;
+use rmi_runtime::raw::waiting::now;
 use rmi_sync::queue::{self, Receiver, Sender, select};
 
 use crate::control::lock;
@@ -61,7 +63,7 @@ impl Pipe {
         let due = now() + lock(&self.path).draw_delay();
         let due = chunks.back().map_or(due, |last| last.0.max(due));
         chunks.push_back((due, bytes));
-        sim::poll_at(due);
+        simulation::poll_at(due);
         let _ = self.written.try_send(());
     }
 }
@@ -176,7 +178,7 @@ impl Default for Network {
 impl Network {
     /// `None` outside a simulation.
     pub fn get() -> Option<Rc<Self>> {
-        sim::local()
+        simulation::local()
     }
 
     /// Its number, unless the name is taken.
@@ -218,7 +220,7 @@ impl Network {
     /// Cuts or heals one direction.
     pub fn set_cut(&self, from: usize, to: usize, is_cut: bool) {
         lock(&self.path(from, to)).is_cut = is_cut;
-        sim::poll_at(now());
+        simulation::poll_at(now());
     }
 
     /// Sets the delay of one direction.
@@ -233,7 +235,7 @@ impl Network {
     fn machine_at(&self, address: IpAddr) -> Option<usize> {
         let is_own = address.is_loopback() || address.is_unspecified();
         let find = || (0..self.machines.borrow().len()).find(|&it| Self::address_of(it) == address);
-        is_own.then(sim::machine).or_else(find)
+        is_own.then(simulation::machine).or_else(find)
     }
 
     /// A host is an address, or a machine's name.
@@ -259,7 +261,7 @@ impl Network {
     pub(crate) fn listen(&self, mut address: SocketAddr) -> io::Result<Listener> {
         let own = self
             .machine_at(address.ip())
-            .filter(|&it| it == sim::machine());
+            .filter(|&it| it == simulation::machine());
         let machine = &mut self.machines.borrow_mut()[own.ok_or(ErrorKind::AddrNotAvailable)?];
         if address.port() == 0 {
             address.set_port(machine.free_port());
@@ -280,7 +282,7 @@ impl Network {
 
     /// Parks.
     pub(crate) fn connect(&self, address: SocketAddr, deadline: Instant) -> io::Result<Stream> {
-        let (from, token) = (sim::machine(), CancelToken::current());
+        let (from, token) = (simulation::machine(), CancelToken::current());
         let to = self
             .machine_at(address.ip())
             .ok_or(ErrorKind::HostUnreachable)?;

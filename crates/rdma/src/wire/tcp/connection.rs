@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use rustix::io::Errno;
 
-use super::frame::{self, Frame, Place, Unparsed};
+use super::frame::{self, Frame, RemoteAddress, Unparsed};
 use super::windows::Windows;
 use crate::wire::{LinkId, Sink, Socket, TRANSFER_BYTES, Transfer};
 use crate::{Error, Result};
@@ -64,7 +64,7 @@ impl Connection {
             ..
         }: Transfer,
     ) {
-        let place = Place { key, address };
+        let place = RemoteAddress { key, address };
         let frame = match is_read {
             true => Frame::Read(place, local.len()),
             // SAFETY: passed on from the caller.

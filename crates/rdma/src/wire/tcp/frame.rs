@@ -9,7 +9,7 @@ use crate::wire::PACKET_BYTES;
 pub(crate) const LONGEST_TRANSFER: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct RemoteAddress {
     pub(crate) key: u32,
     pub(crate) address: u64,
 }
@@ -17,8 +17,8 @@ pub(crate) struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
     Packet(&'a [u8]),
-    Read(Place, usize),
-    Write(Place, &'a [u8]),
+    Read(RemoteAddress, usize),
+    Write(RemoteAddress, &'a [u8]),
     /// With the bytes of a read.
     Done(&'a [u8]),
     Refused,
@@ -56,7 +56,7 @@ impl<'a> Frame<'a> {
             Self::Refused => (REFUSED, 0, None, &[][..]),
         };
         begin(output, kind, len);
-        if let Some(Place { key, address }) = place {
+        if let Some(RemoteAddress { key, address }) = place {
             output.extend_from_slice(&key.to_le_bytes());
             output.extend_from_slice(&address.to_le_bytes());
         }
@@ -71,7 +71,7 @@ impl<'a> Frame<'a> {
             let (key, rest) = rest.split_first_chunk()?;
             let (address, rest) = rest.split_first_chunk()?;
             Some((
-                Place {
+                RemoteAddress {
                     key: u32::from_le_bytes(*key),
                     address: u64::from_le_bytes(*address),
                 },

@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use connection::Connection;
 use rmi_io::raw::Region;
-use rmi_runtime::raw::sim::is_simulated;
-use rmi_runtime::raw::{has_other_work, now};
+use rmi_runtime::raw::hosting::has_other_work;
+use rmi_runtime::raw::simulation::is_simulated;
+use rmi_runtime::raw::waiting::now;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use windows::Windows;

@@ -6,9 +6,9 @@ use std::collections::btree_map::Entry;
 use std::slice;
 use std::sync::Arc;
 
-use rmi_runtime::raw::Monitor;
+use rmi_runtime::raw::waiting::Monitor;
 
-use super::frame::Place;
+use super::frame::RemoteAddress;
 use crate::Access;
 use crate::memory::Keys;
 use crate::wire::Window;
@@ -73,7 +73,7 @@ impl Windows {
     /// Calls `f` with the first of `len` bytes, if the key, the bounds and the rights allow.
     fn reach(
         &self,
-        place: Place,
+        place: RemoteAddress,
         len: usize,
         wanted: Access,
         f: impl FnOnce(*mut u8),
@@ -88,14 +88,19 @@ impl Windows {
         Some(())
     }
 
-    pub(crate) fn read(&self, place: Place, len: usize, f: impl FnOnce(&[u8])) -> Option<()> {
+    pub(crate) fn read(
+        &self,
+        place: RemoteAddress,
+        len: usize,
+        f: impl FnOnce(&[u8]),
+    ) -> Option<()> {
         self.reach(place, len, Access::Read, |first| {
             // SAFETY: the window is open and the bytes lie in it. Only peers write them, under the lock.
             f(unsafe { slice::from_raw_parts(first, len) })
         })
     }
 
-    pub(crate) fn write(&self, place: Place, bytes: &[u8]) -> Option<()> {
+    pub(crate) fn write(&self, place: RemoteAddress, bytes: &[u8]) -> Option<()> {
         // SAFETY: the window is open and writable, so only peers use its bytes, under the lock.
         let copy =
             |first: *mut u8| unsafe { first.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };

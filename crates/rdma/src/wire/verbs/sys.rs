@@ -34,7 +34,7 @@ pub(super) struct Owned<T> {
 // SAFETY: libibverbs' objects may be used from any OS thread. Those of a thread domain need one user
 // at a time, and are reached only through `&mut` of their wire.
 unsafe impl<T> Send for Owned<T> {}
-// SAFETY: the same.
+// SAFETY: a shared one gives only its pointer, and libibverbs locks what it shares.
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {

@@ -94,6 +94,7 @@ unsafe fn check(method: &str, params: &Value) -> Result<(), String> {
             ("export", luns.map(|lun| &lun["bdev_name"]).collect())
         }
         "nvmf_subsystem_add_ns" => ("export", vec![&params["namespace"]["bdev_name"]]),
+        "vhost_create_blk_controller" => ("export", vec![&params["dev_name"]]),
         _ => ("export", vec![&params["bdev_name"]]),
     };
     let nodes = names.into_iter().filter_map(find);

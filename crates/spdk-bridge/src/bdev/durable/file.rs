@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
-use std::{io, mem, thread};
+use std::{io, thread};
 
 use super::Io;
 use super::relay::Pending;
@@ -139,11 +139,7 @@ fn is_open_twice(file: &File) -> io::Result<bool> {
 
 /// A thread inherits the one CPU of the reactor that starts it. This gives it the main thread's.
 fn leave_the_reactors_cpu() {
-    // SAFETY: zeroes are an empty set, and the calls stay within its size.
-    unsafe {
-        let (mut cpus, size) = (mem::zeroed(), size_of::<libc::cpu_set_t>());
-        if libc::sched_getaffinity(libc::getpid(), size, &mut cpus) == 0 {
-            libc::sched_setaffinity(0, size, &cpus);
-        }
+    if let Ok(cpus) = rustix::thread::sched_getaffinity(Some(rustix::process::getpid())) {
+        let _ = rustix::thread::sched_setaffinity(None, &cpus);
     }
 }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use super::Io;
 use super::stack::Node;
 use crate::dispatch::send;
-use crate::guest::Thread;
+use crate::spdk_thread::Thread;
 use crate::sys;
 
 type Descriptor = *mut sys::spdk_bdev_desc;

@@ -34,7 +34,7 @@ enum News {
 }
 
 #[derive(Clone, clap::Args)]
-pub struct Place {
+pub struct NodePaths {
     /// The copy's file or raw device
     pub disk: PathBuf,
     /// The node's socket [default: DISK.sock]
@@ -42,7 +42,7 @@ pub struct Place {
     pub control: Option<PathBuf>,
 }
 
-impl Place {
+impl NodePaths {
     pub fn socket(&self) -> PathBuf {
         self.control
             .clone()

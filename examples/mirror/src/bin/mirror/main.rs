@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod control;
+mod export;
 mod image;
-mod nbd;
 mod node;
 mod orders;
 #[cfg(feature = "spdk")]
@@ -37,12 +37,12 @@ Example, on one machine:
 enum Command {
     /// Make one copy of a volume, in a new file or on a blank disk
     Create(image::Create),
-    /// Run one node, and export the volume over NBD
+    /// Run one node, and export the volume over NBD, vhost-user-blk or ublk
     Serve {
         #[command(flatten)]
-        node: node::Options,
+        node: Box<node::Options>,
         #[command(flatten)]
-        export: nbd::Options,
+        export: export::Options,
         /// CPUs to run on, such as 0,1 or 2-7 [default: all allowed]
         #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = cpus)]
         cores: Vec<RangeInclusive<usize>>,
@@ -55,19 +55,19 @@ enum Command {
         arguments: Vec<String>,
     },
     /// Show how a copy stands, whether or not its node runs
-    Status(control::Place),
+    Status(control::NodePaths),
     /// Compare the copies while they are in use, and repair bad blocks
-    Verify(control::Place),
+    Verify(control::NodePaths),
     /// Make this running node the owner
     Promote {
         #[command(flatten)]
-        place: control::Place,
+        place: control::NodePaths,
         /// Even if it cannot prove that it is current; writes that only the other copy has are lost
         #[arg(long)]
         force: bool,
     },
     /// Give up the changes of this running node, whose copy has diverged
-    Discard(control::Place),
+    Discard(control::NodePaths),
 }
 
 fn cpus(text: &str) -> Result<RangeInclusive<usize>> {
@@ -101,7 +101,7 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn serve(node: &node::Options, export: &nbd::Options, cores: Vec<usize>) -> Result<()> {
+fn serve(node: &node::Options, export: &export::Options, cores: Vec<usize>) -> Result<()> {
     tracing_subscriber::fmt()
         .with_target(false)
         .with_writer(std::io::stderr)
@@ -116,7 +116,7 @@ fn serve(node: &node::Options, export: &nbd::Options, cores: Vec<usize>) -> Resu
     Ok(runtime.shutdown(Duration::from_secs(10))?)
 }
 
-fn status(place: &control::Place) -> Result<()> {
+fn status(place: &control::NodePaths) -> Result<()> {
     let text = match place.send(Order::Status, |_, _| ())? {
         Some(answer) => answer.text,
         None => image::inspect(&place.disk)?.status().to_string(),
@@ -124,7 +124,7 @@ fn status(place: &control::Place) -> Result<()> {
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
-fn command(place: &control::Place, order: Order) -> Result<()> {
+fn command(place: &control::NodePaths, order: Order) -> Result<()> {
     let style = ProgressStyle::with_template("{wide_bar} {binary_bytes} of {binary_total_bytes}")?;
     let bar = ProgressBar::no_length().with_style(style);
     let answer = place.send(order, |done, total| {

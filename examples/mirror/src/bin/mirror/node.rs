@@ -9,7 +9,7 @@ use rmi::rdma::{Node, Port, Transport};
 use rmi_mirror::{Mirror, Settings};
 use serde::{Deserialize, Serialize};
 
-use crate::control::Place;
+use crate::control::NodePaths;
 
 #[derive(clap::Args, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -52,7 +52,8 @@ impl Options {
     pub fn start(&self) -> Result<Arc<Mirror>> {
         let mut settings = Settings::new(&self.peer);
         settings.timeout = seconds("timeout", self.timeout)?.unwrap_or(settings.timeout);
-        settings.patience = seconds("patience", self.patience)?.unwrap_or(settings.patience);
+        settings.request_timeout =
+            seconds("patience", self.patience)?.unwrap_or(settings.request_timeout);
         let has_port = self
             .peer
             .rsplit_once(':')
@@ -87,7 +88,7 @@ impl Options {
                 None => "could not start the node, which has no `--key-file`",
             })?;
 
-        let place = Place {
+        let place = NodePaths {
             disk: self.disk.clone(),
             control: self.control.clone(),
         };

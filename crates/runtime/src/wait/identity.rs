@@ -1,0 +1,72 @@
+//! A thread's name and id, and `unpark`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::caller::spend;
+use super::monitor::Monitor;
+use super::terms::Wait;
+
+/// Tells a thread from every other that this process has had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadId(u64);
+
+/// A thread's name and id. No method parks.
+#[derive(Clone)]
+pub struct Thread(Arc<Identity>);
+
+struct Identity {
+    id: ThreadId,
+    name: Option<String>,
+    is_unparked: Monitor<bool>,
+}
+
+impl Thread {
+    pub(crate) fn new(name: Option<String>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self(Arc::new(Identity {
+            id: ThreadId(NEXT_ID.fetch_add(1, Relaxed)),
+            name,
+            is_unparked: Monitor::new(false),
+        }))
+    }
+
+    /// The thread's id.
+    pub fn id(&self) -> ThreadId {
+        self.0.id
+    }
+
+    /// The name given to [`Builder::name`](crate::Builder::name).
+    pub fn name(&self) -> Option<&str> {
+        self.0.name.as_deref()
+    }
+
+    /// Ends the thread's present or next [`park`](crate::park). Never parks.
+    pub fn unpark(&self) {
+        let mut is_unparked = self.0.is_unparked.lock();
+        *is_unparked = true;
+        is_unparked.wake_one(0, 0);
+    }
+
+    /// Waits for an [`unpark`](Self::unpark), and uses it up. Only one caller waits at a time.
+    pub(crate) fn wait(&self, wait: &Wait) {
+        spend(1);
+        let mut is_unparked = self.0.is_unparked.lock();
+        if !*is_unparked {
+            is_unparked.wait(0, 0, wait);
+            is_unparked = self.0.is_unparked.lock();
+        }
+        *is_unparked = false;
+    }
+}
+
+impl fmt::Debug for Thread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Thread")
+            .field("id", &self.id())
+            .field("name", &self.name())
+            .finish()
+    }
+}
