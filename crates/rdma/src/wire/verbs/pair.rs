@@ -173,7 +173,9 @@ impl Pair {
                 "find a path from GID {} ({from}) to {to} with an MTU of {mtu}",
                 ours.gid_index
             ),
-        )?;
+        )
+        // The kernel resolves the peer's address here, which fails when the peer cannot be reached.
+        .map_err(Error::down)?;
         // Each try waits 4.096 µs times a power of two, and all of them fit in the timeout.
         let units = timeout.as_nanos() / 4096 / u128::from(RETRIES + 1);
         let ready_to_send = sys::ibv_qp_attr {
