@@ -70,38 +70,34 @@ pub mod io {
     pub use rmi_io::{Bufs, BufsMut, IoBuf, is_cancellation};
 }
 
-/// Blocking messages, calls, reads and writes between nodes, over RDMA verbs or TCP.
+/// Typed services, messages, reads and writes between nodes, over RDMA verbs or TCP.
 ///
-/// A [`Node`](rdma::Node) listens, connects, and exposes memory. A [`Peer`](rdma::Peer) is another
-/// node, with the calls [`send`](rdma::Peer::send), [`recv`](rdma::Peer::recv),
-/// [`call`](rdma::Peer::call), [`read`](rdma::Peer::read) and [`write`](rdma::Peer::write). Each
-/// reactor has its own *links* to each peer, which on the verbs transport are queue pairs.
-/// `docs/rdma.md` is the manual.
+/// A [`Node`](rdma::Node) listens, connects, and [provides](rdma::Node::provide) each
+/// [`Service`](rdma::Service). A [`Peer`](rdma::Peer) is another node. Below the services it has the calls
+/// [`send`](rdma::Peer::send), [`recv`](rdma::Peer::recv), [`call`](rdma::Peer::call),
+/// [`read`](rdma::Peer::read) and [`write`](rdma::Peer::write). Each reactor has its own *links* to each peer,
+/// which on the verbs transport are queue pairs. `docs/rdma.md` is the manual.
 ///
 /// ```
-/// use rmi::io::IoBuf;
-/// use rmi::rdma::{Node, RemoteBuf};
+/// use rmi::rdma::{Node, Service};
 ///
-/// const SUM: u16 = 1;
+/// /// How often a byte is in the request's bulk data.
+/// const COUNT: Service<u8, usize, String> = Service::new(1, "count");
+///
 /// let runtime = rmi::Runtime::new()?;
 /// let server = Node::builder().listen("127.0.0.1:0").build(runtime.handle())?;
-/// server.serve(SUM, |request| {
-///     let remote = RemoteBuf::from_bytes(&request)?;
-///     let mut bytes = IoBuf::new(remote.len());
-///     request.peer().read(&remote, 0, &mut bytes)?;
-///     Ok(vec![bytes.iter().sum()])
-/// })?;
+/// server.provide(COUNT, |byte, call| Ok(call.data().iter().filter(|it| **it == byte).count()))?;
 ///
 /// let client = Node::builder().build(runtime.handle())?;
-/// let peer = client.connect(server.local_addrs()[0])?;
-/// let sum = client.with_readable(&[1, 2, 3], |remote| peer.call(SUM, &remote.to_bytes()))??;
-/// assert_eq!(*sum, [6]);
+/// let peer = client.peer(server.local_addrs()[0])?;
+/// assert_eq!(COUNT.with(&7).data(&[7; 65536]).call(&peer)?, 65536);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub mod rdma {
     pub use rmi_rdma::{
-        Access, Call, Error, ErrorKind, Event, ExposeError, Exposure, Inbox, LinkInfo, Message,
-        Node, NodeBuilder, Options, Outcome, Peer, Port, RemoteBuf, Reply, Result, Transport,
+        Access, Answer, Call, CallError, Context, Error, ErrorKind, Event, ExposeError, Exposure,
+        Fate, Inbox, LinkInfo, Message, NoQuorum, Node, NodeBuilder, Options, Outcome, Peer,
+        Pending, Port, RemoteBuf, Replies, Reply, Request, Result, Service, Transport,
     };
 }
 

@@ -19,14 +19,14 @@ fn messages_of_every_size_up_to_the_limit_arrive_whole() {
         for len in [
             0,
             1,
-            175,
-            176,
-            177,
-            8175,
-            8176,
-            8177,
-            16_352,
-            16_353,
+            163,
+            164,
+            165,
+            8163,
+            8164,
+            8165,
+            16_328,
+            16_329,
             1 << 20,
         ] {
             let message = pattern(len, len as u8);

@@ -30,7 +30,7 @@ pub use deadline::is_cancellation;
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
 #[doc(hidden)]
 pub mod raw {
-    pub use crate::buf::registry::{Domain, Region, Registrar, Source};
+    pub use crate::buf::registry::{Domain, Region, Registrar, Source, departures};
     pub use crate::buf::scatter::{from_iovecs, from_iovecs_mut, origin};
     pub use crate::buf::volatile::VolatileBufs;
     pub use crate::control::open_diagnostics;

@@ -194,6 +194,21 @@ impl Machine {
         self.both_ways(other, |network, from, to| network.set_cut(from, to, false));
     }
 
+    /// Resets one of the connections between the two, which the seed chooses, and says whether there was
+    /// any. A part of what was on its way is lost.
+    #[track_caller]
+    pub fn reset_connection(&self, other: &Self) -> bool {
+        drop(other.network());
+        self.network().reset_one(self.number, other.number)
+    }
+
+    /// Holds back all traffic of the connections to this port, until it is called with `false`. For a node
+    /// that listens on several, that is the failure of one network port.
+    #[track_caller]
+    pub fn block_port(&self, port: u16, is_blocked: bool) {
+        self.network().set_blocked(self.number, port, is_blocked);
+    }
+
     /// Sets the range of the one-way delay between the two. The default is 5 to 50 µs.
     #[track_caller]
     pub fn set_delay(&self, other: &Self, delay: RangeInclusive<Duration>) {

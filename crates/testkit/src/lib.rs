@@ -2,6 +2,7 @@
 
 pub mod allocations;
 pub mod kernel;
+pub mod layers;
 pub mod nbd;
 pub mod process;
 

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use fixedbitset::FixedBitSet;
 use rmi::block::{self, DeviceId};
+use rmi::rdma::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::link::{Failure, Request, Result, buffer};
+use crate::link::{Failure, Result, buffer};
 use crate::replica::{Block, Change};
 use crate::session::SessionId;
 use crate::standing::{Generation, Standing, State};
@@ -29,7 +30,7 @@ pub struct Joined {
 }
 
 impl Volume {
-    pub fn on_join(&self, invitation: Invitation, _: &mut Request<'_>) -> Result<Joined> {
+    pub fn on_join(&self, invitation: Invitation, _: &mut Context<'_>) -> Result<Joined> {
         let (replica, owner) = (&self.replica, &invitation.owner);
         let check = || match replica.standing() == invitation.follower {
             true => Ok(()),
@@ -86,9 +87,9 @@ impl Volume {
     pub fn on_apply(
         &self,
         (id, change): (SessionId, Change),
-        request: &mut Request<'_>,
+        call: &mut Context<'_>,
     ) -> Result<()> {
-        let (replica, data) = (&self.replica, request.take()?);
+        let (replica, data) = (&self.replica, call.data());
         replica.check(&change, data.bufs())?;
         self.obey(id, || {
             // The owner sends no changes that overlap, but the upkeep may be reading this range.
@@ -102,19 +103,19 @@ impl Volume {
         })
     }
 
-    pub fn on_commit(&self, (id, commits): (SessionId, u64), _: &mut Request<'_>) -> Result<()> {
+    pub fn on_commit(&self, (id, commits): (SessionId, u64), _: &mut Context<'_>) -> Result<()> {
         self.obey(id, || self.replica.commit(commits))
     }
 
     pub fn on_inspect(
         &self,
-        (id, (offset, len, wants_data)): (SessionId, (u64, u64, bool)),
-        request: &mut Request<'_>,
+        (id, (offset, len)): (SessionId, (u64, u64)),
+        call: &mut Context<'_>,
     ) -> Result<Vec<Block>> {
         let mut data = buffer(len)?;
         let blocks = self.obey(id, || self.replica.inspect(offset, &mut data))?;
-        if wants_data {
-            request.give(data)?;
+        if call.room() > 0 {
+            call.reply_with(data);
         }
         Ok(blocks)
     }
@@ -123,7 +124,7 @@ impl Volume {
     pub fn on_sweep(
         &self,
         (id, (keep, commits)): (SessionId, (FixedBitSet, u64)),
-        _: &mut Request<'_>,
+        _: &mut Context<'_>,
     ) -> Result<()> {
         let _quiet = self.gate.write();
         self.in_session(id)?;
@@ -134,7 +135,7 @@ impl Volume {
     pub fn on_caught_up(
         &self,
         (id, (generation, used)): (SessionId, (Generation, FixedBitSet)),
-        _: &mut Request<'_>,
+        _: &mut Context<'_>,
     ) -> Result<()> {
         let _quiet = self.gate.write();
         self.in_session(id)?;

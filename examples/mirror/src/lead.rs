@@ -8,7 +8,7 @@ use fixedbitset::FixedBitSet;
 use rmi::io::Bufs;
 
 use crate::follower::{Invitation, Joined};
-use crate::link::{Failure, Result, Tag, buffer};
+use crate::link::{CAUGHT_UP, Failure, JOIN, Result, SWEEP, buffer};
 use crate::replica::{Change, MAX_TRANSFER, is_zero};
 use crate::session::Session;
 use crate::shape::{pieces, runs};
@@ -69,7 +69,7 @@ impl Volume {
             used: maps.used,
         };
         let Joined { id, maps } =
-            (self.link).call(Tag::Join, invitation, self.settings.request_timeout)?;
+            (self.link).call(JOIN, &invitation, self.settings.request_timeout)?;
 
         let _quiet = self.gate.write();
         if replica.epoch() != generation.epoch {
@@ -191,7 +191,7 @@ impl Volume {
         self.empty_maps(session)?;
         let generation = self.replica.standing().next_generation();
         let used = self.replica.maps().used;
-        self.tell::<()>(session, Tag::CaughtUp, (generation, used))?;
+        self.tell(session, CAUGHT_UP, (generation, used))?;
         (self.replica).update(|mine| (mine.state, mine.generation) = (State::Owner, generation))?;
         self.notes.damage.lock().take();
         tracing::info!("both copies are up to date");
@@ -208,7 +208,7 @@ impl Volume {
     fn sweep_both(&self, session: &Session, keep: &FixedBitSet, commits: u64) -> Result<()> {
         self.in_session(session.id)?;
         self.replica.sweep(keep, commits);
-        self.tell(session, Tag::Sweep, (keep, commits))
+        self.tell(session, SWEEP, (keep.clone(), commits))
     }
 
     fn is_sweep_due(&self) -> bool {

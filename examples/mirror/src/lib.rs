@@ -16,7 +16,7 @@
 //! | `tenure` | Whether an owner may trust that it still is one |
 //! | `succession` | Promoting, handing over and stopping |
 //! | `status` | What the operator is told |
-//! | `link` | The messages between the nodes, and how their data moves |
+//! | `link` | The services that the nodes offer each other |
 //! | `replica`, `shape`, `upkeep` | One copy on its disk, with its maps and checksums |
 //! | `order` | Turns for overlapping changes |
 //!

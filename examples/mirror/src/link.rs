@@ -1,49 +1,54 @@
-//! The calls between the two nodes. Data under 8 KiB rides in the message, and the rest goes by RDMA.
+//! The services that the two nodes offer each other.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use rmi::io::{Bufs, BufsMut, IoBuf};
-use rmi::rdma::{self, Access, Message, Node, Peer, RemoteBuf};
-use rmi::sync::IVar;
-use rmi::{Class, block};
+use fixedbitset::FixedBitSet;
+use rmi::block;
+use rmi::io::IoBuf;
+use rmi::rdma::{self, CallError, Node, Peer, Service};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::replica::MAX_TRANSFER;
+use crate::follower::{Invitation, Joined};
+use crate::replica::{Block, Change, MAX_TRANSFER};
+use crate::session::SessionId;
+use crate::standing::{Generation, Standing};
+use crate::verify::Findings;
+use crate::watch::Pulse;
 
-const RDMA_FROM: usize = 8 << 10;
+pub type Rpc<Q, R = ()> = Service<Q, R, Failure>;
+/// One whose request names its session.
+pub type InSession<Q, R = ()> = Rpc<(SessionId, Q), R>;
 
-/// Each kind of call has its own tag, and so its own window. A change to one needs a new number.
-#[derive(Clone, Copy)]
-pub enum Tag {
-    /// Either way: how do you stand?
-    Heartbeat = 21,
-    /// From the owner: start a session.
-    Join,
-    /// From the owner: make this change.
-    Apply,
-    /// From the owner: make your changes durable.
-    Commit,
-    /// From the owner: the copies are equal outside these regions.
-    Sweep,
-    /// From the owner: you are up to date.
-    CaughtUp,
-    /// From the owner: describe these blocks, and perhaps send them.
-    Inspect,
-    /// From the owner: I serve no more, and you have every change.
-    Release,
-    /// From the follower: read for my client.
-    Read,
-    /// From the follower: change the volume for my client.
-    Change,
-    /// From the follower: flush for my client.
-    Flush,
-    /// From the follower: compare the copies for my operator.
-    Verify,
-    /// From the follower: let me be the owner.
-    HandOver,
-}
+/// Either way: how do you stand?
+pub const HEARTBEAT: Rpc<(), Pulse> = Service::new(41, "heartbeat");
+
+// From the owner.
+/// Start a session.
+pub const JOIN: Rpc<Invitation, Joined> = Service::new(42, "join");
+/// Make this change.
+pub const APPLY: InSession<Change> = Service::new(43, "apply");
+/// Make your changes durable, as the commit of this number.
+pub const COMMIT: InSession<u64> = Service::new(44, "commit");
+/// As of this commit, the copies are equal outside these regions.
+pub const SWEEP: InSession<(FixedBitSet, u64)> = Service::new(45, "sweep");
+/// You are up to date, and these regions are in use.
+pub const CAUGHT_UP: InSession<(Generation, FixedBitSet)> = Service::new(46, "caught up");
+/// Describe the blocks at this offset and of this length, and send them if I have room.
+pub const INSPECT: InSession<(u64, u64), Vec<Block>> = Service::new(47, "inspect");
+/// I serve no more, and you have every change. Perhaps take over, in this epoch.
+pub const RELEASE: InSession<Option<u64>> = Service::new(48, "release");
+
+// From the follower, for its clients and its operator.
+/// Fill my room from this offset.
+pub const READ: InSession<u64> = Service::new(49, "read");
+pub const CHANGE: InSession<Change> = Service::new(50, "change");
+pub const FLUSH: Rpc<SessionId> = Service::new(51, "flush");
+pub const VERIFY: InSession<Range<u64>, Findings> = Service::new(52, "verify");
+/// Let me be the owner, in this epoch.
+pub const HAND_OVER: Rpc<(Option<SessionId>, Standing, u64), bool> = Service::new(53, "hand over");
 
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum Failure {
@@ -61,177 +66,54 @@ pub enum Failure {
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-impl From<rdma::Error> for Failure {
-    fn from(error: rdma::Error) -> Self {
-        Self::Lost(error.to_string())
-    }
-}
-
-impl From<postcard::Error> for Failure {
-    fn from(error: postcard::Error) -> Self {
-        Self::Lost(format!("a message is not a mirror's: {error}"))
-    }
-}
-
 pub struct Link {
     pub node: Node,
     pub address: String,
-    peer: IVar<Peer>,
+    peer: Peer,
+    /// Until the peer has first been up, a call waits for that for only this long.
+    beat: Duration,
+    has_met: AtomicBool,
 }
 
 impl Link {
-    pub fn new(node: Node, address: String) -> Self {
-        Self {
+    pub fn new(node: Node, address: String, beat: Duration) -> rdma::Result<Self> {
+        let peer = node.peer(&address)?;
+        Ok(Self {
             node,
             address,
-            peer: IVar::new(),
-        }
-    }
-
-    /// Once it has been reached, the node keeps it connected.
-    fn peer(&self) -> Result<&Peer> {
-        if self.peer.try_read().is_none() {
-            drop(self.peer.write(self.node.connect(&self.address)?));
-        }
-        Ok(self.peer.read())
+            peer,
+            beat,
+            has_met: AtomicBool::new(false),
+        })
     }
 
     /// Makes a call that has no data.
-    pub fn call<R: DeserializeOwned>(
+    pub fn call<Q: Serialize, R: DeserializeOwned>(
         &self,
-        tag: Tag,
-        header: impl Serialize,
+        service: Rpc<Q, R>,
+        request: &Q,
         timeout: Duration,
     ) -> Result<R> {
-        Ok(self
-            .exchange(tag, header, None, Bufs::default(), timeout)?
-            .0)
+        self.with(|peer| service.with(request).timeout(timeout).call(peer))
     }
 
-    /// Makes a call whose handler can [`Request::take`] `data`.
-    pub fn push(
-        &self,
-        tag: Tag,
-        header: impl Serialize,
-        data: Bufs<'_>,
-        timeout: Duration,
-    ) -> Result<()> {
-        let call = |remote: Option<&RemoteBuf>, inline| {
-            self.exchange(tag, &header, remote, inline, timeout)
-                .map(|((), _)| ())
-        };
-        match data.len() {
-            ..RDMA_FROM => call(None, data),
-            _ => self
-                .node
-                .with_readable(data, |remote| call(Some(remote), Bufs::default()))?,
+    /// Makes any call. The peer's "this node" and "the peer" change places in its error.
+    pub fn with<R>(&self, call: impl FnOnce(&Peer) -> Result<R, CallError<Failure>>) -> Result<R> {
+        let lost = |why: &dyn std::fmt::Display| Failure::Lost(why.to_string());
+        if !self.has_met.load(Relaxed) {
+            self.peer
+                .wait_until_up(self.beat)
+                .map_err(|why| lost(&why))?;
+            self.has_met.store(true, Relaxed);
         }
-    }
-
-    /// Makes a call whose handler fills `into`, with [`Request::give`].
-    pub fn pull<R: DeserializeOwned>(
-        &self,
-        tag: Tag,
-        header: impl Serialize,
-        mut into: BufsMut<'_>,
-        timeout: Duration,
-    ) -> Result<R> {
-        let call = |remote: Option<&RemoteBuf>| {
-            self.exchange(tag, &header, remote, Bufs::default(), timeout)
-        };
-        if into.len() >= RDMA_FROM {
-            return self
-                .node
-                .with_exposed(into, Access::Write, |remote| call(Some(remote)))?
-                .map(|(reply, _)| reply);
-        }
-        let (reply, data) = call(None)?;
-        if data.len() != into.len() {
-            return Err(Failure::Lost("a reply has the wrong length".into()));
-        }
-        into.copy_from_slice(&data);
-        Ok(reply)
-    }
-
-    /// A request is its header, perhaps a `RemoteBuf`, and data. A reply is a result, and data.
-    fn exchange<R: DeserializeOwned>(
-        &self,
-        tag: Tag,
-        header: impl Serialize,
-        remote: Option<&RemoteBuf>,
-        inline: Bufs<'_>,
-        timeout: Duration,
-    ) -> Result<(R, Vec<u8>)> {
-        let mut request = postcard::to_allocvec(&(header, remote))?;
-        inline
-            .iter()
-            .for_each(|segment| request.extend_from_slice(segment));
-        let reply = self.peer()?.timeout(timeout).call(tag as u16, &request)?;
-        let (result, data) = postcard::take_from_bytes::<Result<R>>(&reply)?;
-        match result {
-            Ok(reply) => Ok((reply, data.to_vec())),
-            Err(Failure::Disk(error)) => Err(Failure::PeerDisk(self.address.clone(), error)),
-            Err(Failure::PeerDisk(_, error)) => Err(Failure::Disk(error)),
-            Err(failure) => Err(failure),
-        }
-    }
-
-    /// Answers the calls of `tag` for as long as `service` lives, each on a thread of `class`.
-    pub fn serve<
-        S: Send + Sync + 'static,
-        H: DeserializeOwned + 'static,
-        R: Serialize + 'static,
-    >(
-        &self,
-        service: &Arc<S>,
-        class: &Class,
-        tag: Tag,
-        handler: fn(&S, H, &mut Request<'_>) -> Result<R>,
-    ) -> rdma::Result<()> {
-        let service = Arc::downgrade(service);
-        self.node
-            .serve_in(class, tag as u16, move |message: Message| {
-                let service = service.upgrade().ok_or("the node is stopping")?;
-                let ((header, remote), inline) = postcard::take_from_bytes(&message)?;
-                let mut request = Request {
-                    peer: message.peer(),
-                    remote,
-                    inline,
-                    reply: IoBuf::default(),
-                };
-                let mut reply = postcard::to_allocvec(&handler(&service, header, &mut request))?;
-                reply.extend_from_slice(&request.reply);
-                Ok(reply)
-            })
-    }
-}
-
-/// The data of a call that is being handled.
-pub struct Request<'a> {
-    peer: &'a Peer,
-    remote: Option<RemoteBuf>,
-    inline: &'a [u8],
-    reply: IoBuf,
-}
-
-impl Request<'_> {
-    /// What the caller has pushed.
-    pub fn take(&self) -> Result<IoBuf> {
-        let Some(remote) = &self.remote else {
-            return Ok(IoBuf::from(self.inline));
-        };
-        let mut data = buffer(remote.len() as u64)?;
-        self.peer.read(remote, 0, &mut data)?;
-        Ok(data)
-    }
-
-    /// Gives the caller what it pulls.
-    pub fn give(&mut self, data: IoBuf) -> Result<()> {
-        match &self.remote {
-            Some(remote) => self.peer.write(remote, 0, &data)?,
-            None => self.reply = data,
-        }
-        Ok(())
+        call(&self.peer).map_err(|error| match error {
+            CallError::Service(Failure::Disk(error)) => {
+                Failure::PeerDisk(self.address.clone(), error)
+            }
+            CallError::Service(Failure::PeerDisk(_, error)) => Failure::Disk(error),
+            CallError::Service(failure) => failure,
+            CallError::Transport(error) => lost(&error),
+        })
     }
 }
 

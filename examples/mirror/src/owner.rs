@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use rmi::Builder;
 use rmi::io::Bufs;
+use rmi::rdma::Context;
 use rmi::sync::Mutex;
 
-use crate::link::{Failure, Request, Result, Tag, buffer};
+use crate::link::{APPLY, COMMIT, Failure, Result, buffer};
 use crate::replica::Change;
 use crate::session::{Session, SessionId};
 use crate::standing::State;
@@ -84,28 +85,25 @@ impl Volume {
         }
     }
 
-    pub fn on_read(
-        &self,
-        (id, offset, len): (SessionId, u64, u64),
-        request: &mut Request<'_>,
-    ) -> Result<()> {
-        let mut data = buffer(len)?;
+    pub fn on_read(&self, (id, offset): (SessionId, u64), call: &mut Context<'_>) -> Result<()> {
+        let mut data = buffer(call.room() as u64)?;
         self.replica.info.check_read(offset, data.len())?;
         self.as_owner(Some(id), || self.read_checked(offset, data.bufs_mut()))?;
-        request.give(data)
+        call.reply_with(data);
+        Ok(())
     }
 
     pub fn on_change(
         &self,
         (id, change): (SessionId, Change),
-        request: &mut Request<'_>,
+        call: &mut Context<'_>,
     ) -> Result<()> {
-        let data = request.take()?;
+        let data = call.data();
         self.replica.check(&change, data.bufs())?;
         self.as_owner(Some(id), || self.change_both(&change, data.bufs(), true))
     }
 
-    pub fn on_flush(&self, id: SessionId, _: &mut Request<'_>) -> Result<()> {
+    pub fn on_flush(&self, id: SessionId, _: &mut Context<'_>) -> Result<()> {
         self.as_owner(Some(id), || self.flush_as_owner())
     }
 
@@ -149,10 +147,12 @@ impl Volume {
 
     /// Has the follower make a change.
     pub fn send(&self, session: &Session, change: &Change, data: Bufs<'_>) -> Result<()> {
-        let (header, request_timeout) = ((session.id, change), self.settings.request_timeout);
-        self.with_follower(session, || {
-            self.link.push(Tag::Apply, header, data, request_timeout)
-        })
+        let request = (session.id, change.clone());
+        let apply = APPLY
+            .with(&request)
+            .data(data)
+            .timeout(self.settings.request_timeout);
+        self.with_follower(session, || self.link.with(|peer| apply.call(peer)))
     }
 
     /// Flushes that wait together share one commit. The caller holds the gate.
@@ -166,7 +166,7 @@ impl Volume {
         }
         let (finished, session) = (counts.finished.load(SeqCst), self.mirroring());
         let commits = self.commit_here()?;
-        let told = session.map(|session| self.tell::<()>(&session, Tag::Commit, commits));
+        let told = session.map(|session| self.tell(&session, COMMIT, commits));
         if let Some(Ok(())) = told {
             counts.mirrored.store(finished, SeqCst);
         } else if counts.mirrored.load(SeqCst) < finished {
@@ -183,7 +183,7 @@ impl Volume {
         let mut has_committed = self.counts.commit.lock();
         let finished = self.counts.finished.load(SeqCst);
         let commits = self.commit_here()?;
-        self.tell::<()>(session, Tag::Commit, commits)?;
+        self.tell(session, COMMIT, commits)?;
         self.in_session(session.id)?;
         self.counts.mirrored.store(finished, SeqCst);
         self.counts.flushed.store(finished, SeqCst);

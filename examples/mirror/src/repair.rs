@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rmi::io::{BufsMut, IoBuf};
 
-use crate::link::{Failure, Result, Tag, buffer};
+use crate::link::{Failure, INSPECT, Result, buffer};
 use crate::replica::{Block, Change};
 use crate::session::Session;
 use crate::shape::runs;
@@ -79,13 +79,15 @@ impl Volume {
         blocks: &mut [Block],
     ) -> Result<u64> {
         let (mut their_data, len) = (buffer(data.len() as u64)?, data.len() as u64);
-        let (header, request_timeout) = (
-            (session.id, (offset, len, true)),
-            self.settings.request_timeout,
-        );
-        let pull =
-            || (self.link).pull(Tag::Inspect, header, their_data.bufs_mut(), request_timeout);
-        let theirs: Vec<Block> = self
+        let request = (session.id, (offset, len));
+        let inspect = INSPECT
+            .with(&request)
+            .timeout(self.settings.request_timeout);
+        let pull = || {
+            self.link
+                .with(|peer| inspect.call_into(peer, &mut their_data))
+        };
+        let (theirs, _) = self
             .with_follower(session, pull)
             .map_err(|failure| Failure::NotNow(failure.to_string()))?;
 

@@ -9,7 +9,7 @@ use rmi::sync::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::link::{Failure, Result, Tag};
+use crate::link::{Failure, InSession, Result};
 use crate::volume::Volume;
 
 /// Every call names its session, so one that arrives late is refused.
@@ -87,13 +87,13 @@ impl Volume {
     }
 
     /// Like [`with_follower`](Self::with_follower), for a call without data.
-    pub fn tell<R: DeserializeOwned>(
+    pub fn tell<Q: Serialize, R: DeserializeOwned>(
         &self,
         session: &Session,
-        tag: Tag,
-        message: impl Serialize,
+        service: InSession<Q, R>,
+        message: Q,
     ) -> Result<R> {
-        let (header, request_timeout) = ((session.id, message), self.settings.request_timeout);
-        self.with_follower(session, || self.link.call(tag, header, request_timeout))
+        let (request, timeout) = ((session.id, message), self.settings.request_timeout);
+        self.with_follower(session, || self.link.call(service, &request, timeout))
     }
 }

@@ -5,9 +5,10 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context as _, bail, ensure};
+use rmi::rdma::Context;
 
-use crate::link::{Failure, Request, Result, Tag};
+use crate::link::{Failure, HAND_OVER, RELEASE, Result};
 use crate::session::{Session, SessionId};
 use crate::standing::{Standing, State, Verdict};
 use crate::status::BLANK;
@@ -39,8 +40,8 @@ impl Mirror {
         let is_released = || volume.is_released.load(SeqCst) && !volume.is_fenced();
         let mut is_handed_over = false;
         if mine.state == State::Follower && !is_released() && theirs.is_some() {
-            let header = (volume.session().map(|it| it.id), &mine, epoch);
-            match (volume.link).call(Tag::HandOver, header, volume.settings.request_timeout) {
+            let header = (volume.session().map(|it| it.id), mine.clone(), epoch);
+            match (volume.link).call(HAND_OVER, &header, volume.settings.request_timeout) {
                 Ok(is_granted) => is_handed_over = is_granted,
                 Err(_) if force => {}
                 Err(cause) => bail!(
@@ -121,7 +122,7 @@ impl Volume {
     pub fn on_hand_over(
         &self,
         (id, theirs, epoch): (Option<SessionId>, Standing, u64),
-        _: &mut Request<'_>,
+        _: &mut Context<'_>,
     ) -> Result<bool> {
         let busy = || Failure::NotNow("it is being promoted itself".into());
         let _one = self.promotion.try_lock().ok_or_else(busy)?;
@@ -176,18 +177,14 @@ impl Volume {
 
     /// The follower leaves the session before it replies, so the session's end must not end the call.
     fn release(&self, session: &Session, epoch: Option<u64>) -> Result<()> {
-        (self.link).call(
-            Tag::Release,
-            (session.id, epoch),
-            self.settings.request_timeout,
-        )
+        (self.link).call(RELEASE, &(session.id, epoch), self.settings.request_timeout)
     }
 
     /// The owner serves no more. It may ask this node to take over, in the given epoch.
     pub fn on_release(
         &self,
         (id, epoch): (SessionId, Option<u64>),
-        _: &mut Request<'_>,
+        _: &mut Context<'_>,
     ) -> Result<()> {
         let (doubts, _quiet) = (self.tenure.doubts(), self.gate.write());
         let session = self.in_session(id)?;

@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rmi::block::{self, Error, ErrorKind};
+use rmi::rdma::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::link::{Failure, Request, Result, Tag, buffer};
+use crate::link::{Failure, INSPECT, Result, VERIFY, buffer};
 use crate::replica::{Block, Change, MAX_TRANSFER};
 use crate::session::SessionId;
 use crate::shape::{pieces, runs};
@@ -64,7 +65,7 @@ impl Mirror {
                 Route::Here => volume.compare(range.clone()),
                 Route::There(session) => {
                     let header = (session.id, range.clone());
-                    (volume.link).call(Tag::Verify, header, volume.settings.request_timeout)
+                    (volume.link).call(VERIFY, &header, volume.settings.request_timeout)
                 }
             });
             if rmi::CancelToken::current().is_cancelled() || volume.stop_waiting.is_cancelled() {
@@ -85,7 +86,7 @@ impl Volume {
     pub fn on_verify(
         &self,
         (id, range): (SessionId, Range<u64>),
-        _: &mut Request<'_>,
+        _: &mut Context<'_>,
     ) -> Result<Findings> {
         self.as_owner(Some(id), || self.compare(range))
     }
@@ -98,7 +99,7 @@ impl Volume {
         let mut data = buffer(len)?;
         let turn = self.order.wait_for_turn(range);
         let reading = self.read_and_repair(offset, &mut data)?;
-        let theirs: Vec<Block> = self.tell(&session, Tag::Inspect, (offset, len, false))?;
+        let theirs = self.tell(&session, INSPECT, (offset, len))?;
         let pairs = Vec::from_iter(reading.blocks.iter().copied().zip(theirs));
         let runs_where = |holds: fn(Block, Block) -> bool| {
             let runs = runs(pairs.len(), |index| holds(pairs[index].0, pairs[index].1));

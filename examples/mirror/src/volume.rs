@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use rmi::block::{self, BlockDevice, Error, ErrorKind, Info, WriteOptions, ZeroOptions};
 use rmi::io::{Bufs, BufsMut};
-use rmi::rdma::Node;
+use rmi::rdma::{Context, Node};
 use rmi::sync::{Mutex, RwLock};
 use rmi::{Builder, CancelToken, Class, Handle, JoinHandle, Priority};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::link::{Failure, Link, Result, Tag};
+use crate::link::{self, Failure, Link, Result, Rpc};
 use crate::order::Order;
 use crate::owner::Counts;
 use crate::replica::{Change, Replica};
@@ -75,6 +77,27 @@ pub struct Volume {
     pub senders: Class,
 }
 
+impl Volume {
+    /// A handler runs to its end even if its caller has left, as a client's change does.
+    fn provide<Q: DeserializeOwned + 'static, R: Serialize + 'static>(
+        self: &Arc<Self>,
+        class: &Class,
+        service: Rpc<Q, R>,
+        handler: fn(&Self, Q, &mut Context<'_>) -> Result<R>,
+    ) -> std::io::Result<()> {
+        let volume = Arc::downgrade(self);
+        Ok(self
+            .link
+            .node
+            .provide_in(class, service, move |request, call| {
+                let volume = volume
+                    .upgrade()
+                    .ok_or_else(|| Failure::Lost("the other node is stopping".into()))?;
+                volume.shield.run(|| handler(&volume, request, call))
+            })?)
+    }
+}
+
 /// One node of a mirrored volume. Dropping it flushes and stops it, and so parks.
 pub struct Mirror {
     pub(crate) volume: Arc<Volume>,
@@ -91,9 +114,10 @@ impl Mirror {
             class.cap(1024).reserve(2).build(&Handle::current())
         };
         let (timeout, beat) = (settings.timeout, settings.beat());
+        let link = Link::new(node, settings.peer.clone(), beat).map_err(std::io::Error::from)?;
         let volume = Arc::new(Volume {
             replica,
-            link: Link::new(node, settings.peer.clone()),
+            link,
             settings,
             gate: RwLock::default(),
             session: Mutex::default(),
@@ -116,21 +140,19 @@ impl Mirror {
         let control = class("control", Priority::Normal)?;
         let copies = class("copies", Priority::Normal)?;
         let delegated = class("delegated", Priority::Normal)?;
-        let link = &volume.link;
-        link.serve(&volume, &heartbeats, Tag::Heartbeat, Volume::on_heartbeat)
-            .and(link.serve(&volume, &control, Tag::Join, Volume::on_join))
-            .and(link.serve(&volume, &control, Tag::Sweep, Volume::on_sweep))
-            .and(link.serve(&volume, &control, Tag::CaughtUp, Volume::on_caught_up))
-            .and(link.serve(&volume, &control, Tag::Release, Volume::on_release))
-            .and(link.serve(&volume, &control, Tag::HandOver, Volume::on_hand_over))
-            .and(link.serve(&volume, &copies, Tag::Apply, Volume::on_apply))
-            .and(link.serve(&volume, &copies, Tag::Commit, Volume::on_commit))
-            .and(link.serve(&volume, &copies, Tag::Inspect, Volume::on_inspect))
-            .and(link.serve(&volume, &delegated, Tag::Read, Volume::on_read))
-            .and(link.serve(&volume, &delegated, Tag::Change, Volume::on_change))
-            .and(link.serve(&volume, &delegated, Tag::Flush, Volume::on_flush))
-            .and(link.serve(&volume, &delegated, Tag::Verify, Volume::on_verify))
-            .map_err(std::io::Error::from)?;
+        volume.provide(&heartbeats, link::HEARTBEAT, Volume::on_heartbeat)?;
+        volume.provide(&control, link::JOIN, Volume::on_join)?;
+        volume.provide(&control, link::SWEEP, Volume::on_sweep)?;
+        volume.provide(&control, link::CAUGHT_UP, Volume::on_caught_up)?;
+        volume.provide(&control, link::RELEASE, Volume::on_release)?;
+        volume.provide(&control, link::HAND_OVER, Volume::on_hand_over)?;
+        volume.provide(&copies, link::APPLY, Volume::on_apply)?;
+        volume.provide(&copies, link::COMMIT, Volume::on_commit)?;
+        volume.provide(&copies, link::INSPECT, Volume::on_inspect)?;
+        volume.provide(&delegated, link::READ, Volume::on_read)?;
+        volume.provide(&delegated, link::CHANGE, Volume::on_change)?;
+        volume.provide(&delegated, link::FLUSH, Volume::on_flush)?;
+        volume.provide(&delegated, link::VERIFY, Volume::on_verify)?;
 
         let mut mirror = Self {
             volume,
@@ -216,12 +238,14 @@ impl Mirror {
             Route::Here => self.volume.change_both(change, data, fua),
             // The owner forces it to disk. This client would outlive a power cut there, and never
             // hear what a cache had lost.
-            Route::There(session) => link.push(
-                Tag::Change,
-                (session.id, change),
-                data,
-                settings.request_timeout,
-            ),
+            Route::There(session) => link.with(|peer| {
+                let request = (session.id, change.clone());
+                link::CHANGE
+                    .with(&request)
+                    .data(data)
+                    .timeout(settings.request_timeout)
+                    .call(peer)
+            }),
         })
     }
 }
@@ -246,11 +270,14 @@ impl BlockDevice for Mirror {
         self.submit(|place| match place {
             Route::Here => volume.read_checked(offset, into.reborrow()),
             Route::There(session) => {
-                let (header, request_timeout) = (
-                    (session.id, offset, len as u64),
-                    volume.settings.request_timeout,
-                );
-                (volume.link).pull(Tag::Read, header, into.reborrow(), request_timeout)
+                let request = (session.id, offset);
+                let read = link::READ
+                    .with(&request)
+                    .timeout(volume.settings.request_timeout);
+                volume
+                    .link
+                    .with(|peer| read.call_into(peer, into.reborrow()))
+                    .map(drop)
             }
         })
     }
@@ -282,7 +309,7 @@ impl BlockDevice for Mirror {
         self.submit(|place| match place {
             Route::Here => volume.flush_as_owner(),
             Route::There(session) => {
-                (volume.link).call(Tag::Flush, session.id, volume.settings.request_timeout)
+                (volume.link).call(link::FLUSH, &session.id, volume.settings.request_timeout)
             }
         })
     }

@@ -3,9 +3,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use rmi::rdma::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::link::{Failure, Request, Result, Tag};
+use crate::link::{Failure, HEARTBEAT, Result};
 use crate::session::SessionId;
 use crate::standing::{Deposed, Standing, State, Verdict};
 use crate::tenure::Doubts;
@@ -24,7 +25,7 @@ pub struct Pulse {
 
 impl Volume {
     /// It waits for no disk, and not for the gate.
-    pub fn on_heartbeat(&self, (): (), _: &mut Request<'_>) -> Result<Pulse> {
+    pub fn on_heartbeat(&self, (): (), _: &mut Context<'_>) -> Result<Pulse> {
         Ok(Pulse {
             standing: self.replica.standing(),
             failure: self.replica.failure().map(str::to_owned),
@@ -36,7 +37,7 @@ impl Volume {
 
     pub fn ask_peer(&self) -> Result<Pulse> {
         let timeout = self.settings.timeout;
-        let pulse: Pulse = self.link.call(Tag::Heartbeat, (), timeout)?;
+        let pulse = self.link.call(HEARTBEAT, &(), timeout)?;
         let same = self.replica.standing().check_same_volume(&pulse.standing);
         *self.notes.mismatch.lock() = same.clone().err();
         same.map_err(Failure::Lost)?;

@@ -82,6 +82,11 @@ struct Registry {
 static DEPARTURES: AtomicU64 = AtomicU64::new(0);
 const MOST_CACHED: usize = 8;
 
+/// How many regions have been dropped. While that stays the same, so do the pages of every region.
+pub fn departures() -> u64 {
+    DEPARTURES.load(Acquire)
+}
+
 std::thread_local! {
     /// The regions that `find_key` has found on this OS thread, and `DEPARTURES` at that time.
     static FOUND: RefCell<(Vec<Arc<Record>>, u64)> = const { RefCell::new((Vec::new(), 0)) };

@@ -12,7 +12,7 @@ const BASE: usize = 3;
 const MOST_LENT: usize = 61;
 
 pub(super) struct Pool {
-    pub(super) most_links: usize,
+    most_links: usize,
     links: usize,
     lendable: usize,
     lent: usize,

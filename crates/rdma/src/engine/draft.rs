@@ -4,14 +4,12 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::link::Session;
 use super::operations::gone;
-use super::packet::{Header, Kind};
-use super::session::Session;
 use super::{Address, Engine, State};
-use crate::control::LinkClaim;
-use crate::node::Shared;
-use crate::wire::{Endpoint, Sink, Socket};
-use crate::{Error, LinkInfo, Result, Transport};
+use crate::shared::{LinkClaim, Shared};
+use crate::types::{Error, LinkInfo, Result, Transport};
+use crate::wire::{Aiming, Endpoint, Opened, Sink, Socket};
 
 /// Dropping it before [`start`](Self::start) breaks the link.
 pub(crate) struct Draft {
@@ -25,11 +23,13 @@ impl Draft {
     pub(crate) fn open(node: &Arc<Shared>, path: u8, local: IpAddr) -> Result<Self> {
         let engine = Engine::here(node).ok_or_else(Error::closed)?;
         let (link, endpoint) = engine.with(|State { wire, links, .. }| {
-            let (id, endpoint) = wire.open(path, local)?;
+            let Opened {
+                link,
+                endpoint,
+                pool,
+            } = wire.open(path, local)?;
             Ok((
-                links
-                    .add(id, endpoint.port.into())
-                    .inspect_err(|_| wire.close(id))?,
+                links.add(link, pool).inspect_err(|_| wire.close(link))?,
                 endpoint,
             ))
         })?;
@@ -44,22 +44,36 @@ impl Draft {
         self.endpoint
     }
 
-    /// Readies the link to receive. A failure also goes to the claim.
+    /// Readies the link to receive. A failure also goes to the claim. Parks.
     pub(crate) fn aim(&self, claim: LinkClaim, theirs: &Endpoint) -> Result<()> {
-        let is_verbs = self.engine.node.profile.transport == Transport::Verbs;
+        let (profile, ours) = (&self.engine.node.profile, &self.endpoint);
+        let is_verbs = profile.transport == Transport::Verbs;
         let info = LinkInfo {
-            reactor: claim.slot.reactor(self.engine.node.profile.reactors),
+            reactor: claim.slot.reactor(profile.reactors),
             peer_reactor: claim.slot.reactor(claim.terms.their_reactors),
             port: claim.slot.path.into(),
-            mtu: is_verbs.then_some(self.endpoint.mtu.min(theirs.mtu).into()),
-            gid_index: is_verbs.then_some(self.endpoint.gid_index),
+            mtu: is_verbs.then_some(ours.mtu.min(theirs.mtu).into()),
+            gid_index: is_verbs.then_some(ours.gid_index),
+            service_level: is_verbs.then_some(ours.service_level),
+            partition_key: is_verbs.then_some(ours.partition_key),
         };
-        let timeout = claim.terms.timeout;
+        let (timeout, mut rest) = (claim.terms.timeout, Aiming::default());
         self.step(|State { wire, links, .. }, address| {
+            // The slot's last link is closed before this one can come up, and earlier conversations end.
+            links.review(claim.member.id);
+            claim.check()?;
+            let channel = links.channels.open(
+                (&claim.member, &claim.conversation),
+                claim.terms,
+                claim.slot.lane,
+            );
             links.touch(address).ok_or_else(gone)?.session =
-                Some(Session::new(claim, info, theirs.port));
+                Some(Session::new(claim, channel, info, theirs.port));
             wire.aim(address.link, theirs, timeout)
-        })
+                .map(|aiming| rest = aiming)
+        })?;
+        let aimed = rest.finish();
+        self.step(|_, _| aimed)
     }
 
     /// The dialer probes first, since the acceptor was ready before it answered.
@@ -69,9 +83,7 @@ impl Draft {
                 .touch(address)
                 .and_then(|link| link.session.as_mut())
                 .ok_or_else(gone)?;
-            if session.claim.is_dialed {
-                session.notes.push_back(Header::of(Kind::Probe));
-            }
+            session.owes_probe |= session.claim.is_dialed;
             wire.start(address.link, socket)
         })?;
         self.link = None;
@@ -83,7 +95,7 @@ impl Draft {
         let Some(address) = self.link else {
             return Ok(());
         };
-        self.engine.with(|state| {
+        self.engine.with_no_parking(|state| {
             let result = if state.is_closing {
                 Err(Error::closed())
             } else {

@@ -1,12 +1,11 @@
-//! The window of one tag on one link, where senders park.
+//! The window of one tag on one channel, where senders park.
 
 use std::cell::Cell;
 use std::rc::Rc;
 
 use rmi_runtime::raw::waiting::{Monitor, Wait};
 
-use crate::Result;
-use crate::waiting::stand_in;
+use crate::types::{Result, stand_in};
 
 pub(super) struct Gate {
     window: usize,
@@ -35,6 +34,10 @@ impl Gate {
         self.charged.get() > 0 || self.waiters.get() > 0
     }
 
+    pub(super) fn is_charged(&self) -> bool {
+        self.charged.get() > 0
+    }
+
     fn is_shut(&self) -> bool {
         self.charged.get() >= self.window && !self.is_gone.get()
     }
@@ -43,20 +46,21 @@ impl Gate {
         self.is_shut() || self.waiters.get() > 0
     }
 
-    /// Parks until there is room, or the link has gone.
-    pub(super) fn pass(self: Rc<Self>, cost: usize, wait: &Wait) -> Result<Charge> {
+    /// Parks until there is room, or the channel has gone.
+    #[inline]
+    pub(super) fn pass(self: &Rc<Self>, cost: usize, wait: &Wait) -> Result<Charge> {
         // A newcomer stands behind those who wait, so that none waits for ever.
         let mut is_behind = self.waiters.get() > 0;
         while self.is_shut() || is_behind {
             self.waiters.set(self.waiters.get() + 1);
             let waited = stand_in(&self.line, wait, |()| true);
             self.waiters.set(self.waiters.get() - 1);
-            waited?;
+            waited.inspect_err(|_| self.call_next())?;
             is_behind = false;
         }
         self.charged.set(self.charged.get() + cost);
         self.call_next();
-        Ok(Charge(self, cost))
+        Ok(Charge(Rc::clone(self), cost))
     }
 
     /// Each waiter that passes calls the next.

@@ -1,238 +1,298 @@
-//! What arrives on one link: packets are joined into messages, and counted against their windows.
+//! What a channel does with the packets that arrive.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
+use rmi_runtime::raw::waiting::is_cancelled;
 use rustc_hash::FxHashMap;
 
-use super::Address;
-use super::doorbell::{Command, Doorbell};
-use super::packet::{Header, Kind, Status, cost};
-use crate::inbox::Mailbox;
-use crate::service::Job;
+use super::assembly::Assembly;
+use super::channel::{Channel, Phase, Surroundings};
+use super::grants::Grants;
+use super::outbound::KEPT_FLOWS;
+use super::requests::Requests;
+use crate::shared::{
+    Budget, ChannelId, Doorbell, Job, Mailbox, Message, Meter, Receipt, ReplyPath, Responder,
+};
+use crate::types::packet::{AFTER_GAP, ANY_SHARD, Header, Kind, Status, Traffic, cost};
+use crate::types::{Error, ErrorKind, Outcome, Result, Severity, Terms};
 
-/// The longest reason that a failed handler's caller is given.
-pub(super) const LONGEST_REASON: usize = 1024;
+/// More than every tag's refund and every call's cancellation.
+const MOST_NOTES: usize = 1 << 20;
 
-/// Counts the messages of one link and tag that have been received, on any thread.
-pub(crate) struct Meter {
-    taken: AtomicUsize,
-    /// The engine hears when this much is waiting to be refunded, and finds less on its ticks.
-    threshold: usize,
-    doorbell: Arc<Doorbell>,
-    link: Address,
-    tag: u16,
+pub(super) struct Inbound {
+    /// A reply has no receipt, since its caller asked for it.
+    assembly: Assembly<Option<Receipt>>,
+    /// By [`Traffic`].
+    pub(super) grants: [Grants; 2],
+    standing_grant: usize,
+    /// By tag.
+    messages: FxHashMap<u16, (Arc<Mailbox>, Arc<Meter>)>,
+    request_meter: Arc<Meter>,
+    pub(super) requests: Requests,
 }
-
-impl Meter {
-    pub(super) fn new(
-        doorbell: &Arc<Doorbell>,
-        link: Address,
-        tag: u16,
-        window: usize,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            taken: AtomicUsize::new(0),
-            threshold: window.div_ceil(4),
-            doorbell: Arc::clone(doorbell),
-            link,
-            tag,
-        })
-    }
-
-    pub(crate) fn note_taken(&self, len: usize) {
-        let before = self.taken.fetch_add(cost(len), Relaxed);
-        if before < self.threshold && self.threshold <= before + cost(len) {
-            self.doorbell.ring(Command::Refund(self.link, self.tag));
-        }
-    }
-}
-
-/// Carries one reply back to its request's link. Dropping it says that the handler never ran.
-pub(crate) struct Responder {
-    pub(super) doorbell: Option<Arc<Doorbell>>,
-    pub(super) link: Address,
-    pub(super) request: Header,
-    pub(super) max_message: usize,
-    pub(super) window: usize,
-    pub(super) unsent: Arc<AtomicUsize>,
-}
-
-impl Responder {
-    /// The link's doorbell, if a window's worth of this tag's replies is waiting to leave.
-    pub(crate) fn backed_up_at(&self) -> Option<Arc<Doorbell>> {
-        self.doorbell
-            .as_ref()
-            .filter(|_| self.unsent.load(Relaxed) >= self.window)
-            .cloned()
-    }
-
-    pub(crate) fn answer(mut self, status: Status, reply: Vec<u8>) {
-        match (reply.len(), self.max_message) {
-            (len, most) if len > most => self.fail(&format!(
-                "its reply has {len} bytes, and max_message is {most}"
-            )),
-            _ => self.post(status, reply),
-        }
-    }
-
-    pub(crate) fn fail(mut self, reason: &str) {
-        self.post(
-            Status::Failed,
-            reason[..reason.floor_char_boundary(LONGEST_REASON)].into(),
-        );
-    }
-
-    fn post(&mut self, status: Status, reply: Vec<u8>) {
-        if let Some(doorbell) = self.doorbell.take() {
-            self.unsent.fetch_add(reply.len(), Relaxed);
-            let header = Header {
-                kind: Kind::Reply,
-                detail: status as u16,
-                ..self.request
-            };
-            doorbell.ring(Command::Reply(
-                self.link,
-                header,
-                reply,
-                cost(self.request.len as usize),
-            ));
-        }
-    }
-}
-
-impl Drop for Responder {
-    fn drop(&mut self) {
-        self.post(Status::ShuttingDown, Vec::new());
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Arrivals {
-    /// The start of a message, and its whole length.
-    partial: Option<(Vec<u8>, u32)>,
-    /// What has arrived and has not been refunded or answered.
-    held: usize,
-    pub(super) outlet: Option<(Arc<Mailbox>, Arc<Meter>)>,
-    /// For requests: the bytes of the replies that have not left, and who waits for them to.
-    pub(super) unsent: Arc<AtomicUsize>,
-    deferred: VecDeque<Job>,
-}
-
-impl Arrivals {
-    /// The refund of the messages that have been received, if there are any.
-    fn take_refund(&mut self, tag: u16) -> Option<Header> {
-        let taken = &self.outlet.as_ref()?.1.taken;
-        let taken = (taken.load(Relaxed) > 0).then(|| taken.swap(0, Relaxed))?;
-        self.held -= taken;
-        Some(Header {
-            tag,
-            len: taken as u32,
-            ..Header::of(Kind::Refund)
-        })
-    }
-
-    fn resume(&mut self, most: usize, window: usize) {
-        if !self.deferred.is_empty() && self.unsent.load(Relaxed) < window {
-            self.deferred
-                .drain(..most.min(self.deferred.len()))
-                .for_each(Job::submit);
-        }
-    }
-}
-
-pub(crate) struct Inbound {
-    window: usize,
-    max_message: usize,
-    flows: FxHashMap<(Kind, u16), Arrivals>,
-}
-
-/// A whole message, and the flow that it came in.
-type Joined<'a> = (Vec<u8>, &'a mut Arrivals);
 
 impl Inbound {
-    pub(crate) fn new(window: usize, max_message: usize) -> Self {
+    pub(super) fn new(
+        terms: Terms,
+        budget: &Arc<Budget>,
+        owner: (&Arc<Doorbell>, ChannelId),
+    ) -> Self {
+        let standing_grant = terms.standing_grant();
         Self {
-            window,
-            max_message,
-            flows: FxHashMap::default(),
+            assembly: Assembly::new(terms.max_message),
+            grants: Traffic::ALL.map(|traffic| Grants::new(traffic, terms, budget, owner)),
+            standing_grant,
+            messages: FxHashMap::default(),
+            request_meter: Meter::new(owner, None, standing_grant.div_ceil(2), budget),
+            requests: Requests::default(),
         }
     }
+}
 
-    /// Takes a packet of a message, a request or a reply. An error is a breach of the protocol.
-    pub(crate) fn join(
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.messages.values().for_each(|(_, meter)| meter.orphan());
+        self.request_meter.orphan();
+    }
+}
+
+fn refund(tag: u16, meter: &Meter) -> Option<Header> {
+    let len = meter.collect() as u32;
+    (len > 0).then_some(Header {
+        tag,
+        len,
+        ..Header::of(Kind::Refund)
+    })
+}
+
+impl Channel {
+    /// Takes any packet but a probe. An error breaks the link.
+    #[inline]
+    pub(super) fn receive(
         &mut self,
         header: Header,
         body: &[u8],
-    ) -> Result<Option<Joined<'_>>, &'static str> {
-        let (flow, len) = (
-            self.flows.entry((header.kind, header.tag)).or_default(),
-            header.len as usize,
-        );
-        let is_reply = header.kind == Kind::Reply;
-        let mut bytes = match flow.partial.take() {
-            _ if len
-                > self
-                    .max_message
-                    .max(if is_reply { LONGEST_REASON } else { 0 }) =>
-            {
-                return Err("too long a message");
+        around: &mut Surroundings,
+    ) -> Result<()> {
+        let breach = |what| Err(Error::breach(what));
+        if self.stream.acknowledge(header.expected).is_none() {
+            return breach("an acknowledgement of what was not sent");
+        } else if self.notes.len() > MOST_NOTES {
+            return breach("it asks for more than it acknowledges");
+        } else if header.kind == Kind::Idle {
+            return Ok(());
+        }
+        match (self.stream.accept(header.number), header.kind) {
+            (None, _) => breach("a packet out of order"),
+            (Some(false), _) => Ok(()),
+            (Some(true), Kind::Goodbye) => {
+                self.phase = Phase::Deserted;
+                self.peer.member().note_farewell(&self.conversation);
+                Err(Error::passing("it has closed").of(Severity::LastLink))
             }
-            _ if header.is_first => Vec::with_capacity(len),
-            Some((bytes, whole)) if whole == header.len => bytes,
-            _ => return Err("a part of no message"),
+            (Some(true), Kind::Message | Kind::Request | Kind::Reply) => {
+                self.take_part(header, body, around).map_err(Error::breach)
+            }
+            (Some(true), _) => self
+                .take_note(header)
+                .map_or_else(|| breach("a note that is not due"), Ok),
+        }
+    }
+
+    fn take_note(&mut self, note: Header) -> Option<()> {
+        let (traffic, len) = (usize::from(note.detail), note.len as usize);
+        match note.kind {
+            Kind::Refund => self
+                .outbound
+                .flows
+                .get(&(Kind::Message, note.tag))?
+                .gate
+                .refund(len)?,
+            Kind::Grant => self.allowances.get(traffic)?.note_grant(note.len),
+            Kind::Want => {
+                self.inbound
+                    .grants
+                    .get_mut(traffic)?
+                    .note_wanted(note.len)?;
+                self.inbound.request_meter.collect();
+                self.renew_grants();
+            }
+            Kind::GiveBack => self.inbound.grants.get_mut(traffic)?.note_given_back(len)?,
+            Kind::Cancel => self.inbound.requests.cancel(note.call),
+            _ => {}
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn take_part(
+        &mut self,
+        header: Header,
+        body: &[u8],
+        around: &mut Surroundings,
+    ) -> Result<(), &'static str> {
+        let Inbound {
+            assembly,
+            grants,
+            messages,
+            request_meter,
+            standing_grant,
+            ..
+        } = &mut self.inbound;
+        let (member, tag, cost) = (self.peer.member(), header.tag, cost(header.len as usize));
+        let outlet = (header.kind == Kind::Message).then(|| {
+            &*messages.entry(tag).or_insert_with(|| {
+                let threshold = self.terms.tag_window.div_ceil(4).min(*standing_grant);
+                let owner = (&around.doorbell, self.id);
+                (
+                    member.mailbox(tag),
+                    Meter::new(owner, Some(tag), threshold, &member.budget),
+                )
+            })
+        });
+        let admit = || {
+            let (grants, meter) = match (outlet, header.kind) {
+                (Some((_, meter)), _) => (&mut grants[Traffic::Messages as usize], meter),
+                (None, Kind::Request) => (&mut grants[Traffic::Requests as usize], &*request_meter),
+                (None, _) => {
+                    let call = self
+                        .outbound
+                        .calls
+                        .get(&header.call)
+                        .filter(|it| it.tag == tag);
+                    return call.map(|_| None).ok_or("a reply to no call");
+                }
+            };
+            grants.note_used(cost).ok_or("a message beyond its grant")?;
+            if grants.is_low(*standing_grant) {
+                self.notes.extend(grants.renew());
+            }
+            Ok(Some(meter.receipt(cost)))
         };
-        if bytes.len() + body.len() > len {
-            return Err("a message that runs past its length");
-        }
-        bytes.extend_from_slice(body);
-        if bytes.len() < len {
-            flow.partial = Some((bytes, header.len));
-            return Ok(None);
-        }
-        if !is_reply {
-            if flow.held >= self.window {
-                return Err("a message beyond the window");
+        let Some((bytes, receipt)) = assembly.join(header, body, admit)? else {
+            return Ok(());
+        };
+        let message = Message {
+            peer: self.peer.clone(),
+            incarnation: self.terms.their_incarnation,
+            tag,
+            bytes,
+        };
+        match (outlet, receipt) {
+            (Some((mailbox, _)), Some(receipt)) => {
+                mailbox.deliver(
+                    message,
+                    receipt,
+                    self.conversation.number,
+                    header.has(AFTER_GAP),
+                );
             }
-            flow.held += cost(len);
+            (_, Some(receipt)) => self.start_handler(header, message, receipt, around),
+            (_, None) => {
+                let status =
+                    Status::from_number(header.detail).ok_or("a reply of no known status")?;
+                let call = self
+                    .outbound
+                    .calls
+                    .remove(&header.call)
+                    .ok_or("a reply to no call")?;
+                call.state.finish(interpret(status, message));
+            }
         }
-        Ok(Some((bytes, flow)))
+        Ok(())
     }
 
-    /// For a reply that has left, whose request took `cost` from the window.
-    pub(super) fn note_answered(&mut self, reply: Header, cost: usize) {
-        let flow = self.flows.entry((Kind::Request, reply.tag)).or_default();
-        flow.held -= cost;
-        flow.unsent.fetch_sub(reply.len as usize, Relaxed);
-        // Two for one, so that the pace picks up, and not all, which would only be deferred again.
-        flow.resume(2, self.window);
+    fn start_handler(
+        &mut self,
+        header: Header,
+        request: Message,
+        receipt: Receipt,
+        around: &mut Surroundings,
+    ) {
+        let (member, requests) = (self.peer.member(), &mut self.inbound.requests);
+        let owner = (&around.doorbell, self.id);
+        let path = requests.path(header.tag, || {
+            ReplyPath::new(owner, header.tag, self.terms, &member.budget)
+        });
+        let responder = Responder::new(path, header.call, receipt);
+        let reactor = match header.detail {
+            ANY_SHARD => around.reactor,
+            shard => usize::from(shard) % member.node.doorbells.len(),
+        };
+        match around
+            .handlers
+            .refresh(&member.node.handlers)
+            .get(&header.tag)
+        {
+            // Or else a peer that keeps calling could keep a shutdown from ending.
+            _ if self.phase != Phase::Open || is_cancelled() => drop(responder),
+            None => responder.refuse(Status::NoHandler),
+            Some(handler) => {
+                let (handler, (token, deadline)) = (Arc::clone(handler), requests.watch(header));
+                Job {
+                    handler,
+                    request,
+                    reactor,
+                    responder,
+                    token,
+                    deadline,
+                    is_overdue: false,
+                }
+                .submit();
+            }
+        }
     }
 
-    pub(super) fn defer(&mut self, job: Job) {
-        let flow = self
-            .flows
-            .entry((Kind::Request, job.request.tag()))
-            .or_default();
-        flow.deferred.push_back(job);
-        flow.resume(1, self.window);
+    /// Gives back what has been received of `tag`, or else what has been answered.
+    pub(super) fn collect(&mut self, tag: Option<u16>) {
+        match tag.and_then(|tag| Some((tag, self.inbound.messages.get(&tag)?))) {
+            Some((tag, (_, meter))) => self.notes.extend(refund(tag, meter)),
+            None => _ = self.inbound.request_meter.collect(),
+        }
+        self.renew_grants();
     }
 
-    /// In case the handlers that were resumed wait for those that were not.
-    pub(super) fn resume_all(&mut self) {
-        self.flows
-            .values_mut()
-            .for_each(|flow| flow.resume(usize::MAX, self.window));
+    /// Refunds wait while earlier notes do, so that a channel without a link gathers none.
+    pub(super) fn collect_all(&mut self) {
+        let messages = &mut self.inbound.messages;
+        if self.notes.is_empty() {
+            let is_crowded = messages.len() > KEPT_FLOWS;
+            messages.retain(|&tag, (_, meter)| {
+                // Asked first: once no receipt is left, nothing can be added after the refund.
+                let is_idle = is_crowded && Arc::get_mut(meter).is_some();
+                self.notes.extend(refund(tag, meter));
+                !is_idle
+            });
+        }
+        self.collect(None);
     }
 
-    pub(super) fn take_refund(&mut self, tag: u16) -> Option<Header> {
-        self.flows.get_mut(&(Kind::Message, tag))?.take_refund(tag)
+    pub(super) fn renew_grants(&mut self) {
+        let renewed = self.inbound.grants.iter_mut().filter_map(Grants::renew);
+        self.notes.extend(renewed);
     }
+}
 
-    pub(super) fn take_all_refunds(&mut self) -> impl Iterator<Item = Header> {
-        self.flows
-            .iter_mut()
-            .filter_map(|(&(_, tag), flow)| flow.take_refund(tag))
-    }
+fn interpret(status: Status, reply: Message) -> Result<Message> {
+    let (peer, tag) = (reply.peer(), reply.tag());
+    let unhandled = |kind, why: String| Error::new(kind, why).with(Outcome::NotSent);
+    Err(match status {
+        Status::Done => return Ok(reply),
+        Status::Failed => {
+            let reason = String::from_utf8_lossy(&reply);
+            let why = format!("the handler of tag {tag} on {peer} failed: {reason}");
+            Error::new(ErrorKind::HandlerFailed, why).with(Outcome::Handled)
+        }
+        Status::Discarded => Error::busy(format!(
+            "the handler of tag {tag} on {peer} ran, but its reply was discarded, since too many wait to leave; \
+             make fewer such calls at once, or raise peer_memory"
+        ))
+        .with(Outcome::Handled),
+        Status::NoHandler => unhandled(ErrorKind::NoHandler, format!("the peer {peer} does not serve tag {tag}")),
+        Status::ShuttingDown => unhandled(ErrorKind::NoHandler, format!("the peer {peer} is shutting down")),
+        Status::Expired => unhandled(
+            ErrorKind::TimedOut,
+            format!("the deadline passed before the handler on {peer} began"),
+        ),
+    })
 }

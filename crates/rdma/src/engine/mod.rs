@@ -1,20 +1,25 @@
 //! One reactor's part of a node. Only that reactor touches it, so none of it is locked.
 //!
-//! Threads queue work on a link and park. In each turn the poller takes commands, posts what the
-//! credits allow, hands that to the wire in one batch, and takes the wire's news. A timed poller
-//! keeps the links alive.
+//! Threads queue work on a channel or a link, and park. In each turn the poller takes commands, posts
+//! what flow control allows, hands that to the wire in one batch, and takes the wire's news. A timed
+//! poller keeps the links alive.
 
+mod admission;
+mod allowance;
+mod assembly;
+mod channel;
+mod channels;
 mod credits;
-mod doorbell;
 mod draft;
 mod gate;
-pub(crate) mod inbound;
+mod grants;
+mod inbound;
 mod link;
 mod links;
 mod operations;
 mod outbound;
-pub(crate) mod packet;
-mod session;
+mod requests;
+mod stream;
 mod ticket;
 mod transfers;
 
@@ -26,35 +31,41 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 use std::time::Duration;
 
-pub(crate) use doorbell::{Command, Doorbell};
+pub(crate) use admission::Target;
+pub(crate) use assembly::Assembly;
+use channel::{Channel, Surroundings};
+use channels::Channels;
 pub(crate) use draft::Draft;
-pub(crate) use inbound::{Meter, Responder};
 use links::Links;
-pub(crate) use operations::Target;
+pub(crate) use operations::{Canceller, OutgoingCall};
 use outbound::Owner;
-pub(crate) use packet::Status;
 use rmi_runtime::poller::{self, Activity, Poller, Rest};
 use rmi_runtime::raw::hosting::reactor_key;
-use session::{Phase, Surroundings};
+use rmi_runtime::raw::waiting::in_scheduler_context;
 use ticket::Tickets;
+pub(crate) use transfers::Remote;
 
-use crate::node::Shared;
+use crate::shared::{Command, Doorbell, Member, Shared};
+use crate::types::packet::{Header, Kind};
+use crate::types::{Error, Result};
 use crate::wire::{LinkId, Wire};
-use crate::{Error, Result};
 
+/// How many ticks a closing node gives its goodbyes.
+const FAREWELL_TICKS: u32 = 10;
 const TICK: Duration = Duration::from_millis(100);
 /// Invariant 8.
 const COMMANDS_PER_TURN: usize = 256;
 
 /// A link of one reactor. Unlike its id, this never comes to mean another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Address {
+struct Address {
     link: LinkId,
     serial: u64,
 }
 
 pub(crate) struct Engine {
     node: Arc<Shared>,
+    reactor: usize,
     reactor_key: usize,
     /// `None` once the poller has gone. It is never borrowed across a park.
     state: RefCell<Option<State>>,
@@ -66,13 +77,15 @@ struct State {
     wire: Box<dyn Wire>,
     links: Links,
     is_closing: bool,
+    ticks_closing: u32,
 }
 
 std::thread_local!(static ENGINES: RefCell<Vec<Rc<Engine>>> = const { RefCell::new(Vec::new()) });
 
 impl Engine {
-    /// On a thread of `reactor`.
-    pub(crate) fn start(node: &Arc<Shared>, reactor: usize) -> Result<()> {
+    /// On a thread of `reactor`. `local` stands for the node itself.
+    pub(crate) fn start(local: &Arc<Member>, reactor: usize) -> Result<()> {
+        let node = &local.node;
         let doorbell = Arc::clone(&node.doorbells[reactor]);
         let wire = node.fabric.new_wire(doorbell.fd())?;
         let sleep_on = wire
@@ -83,16 +96,27 @@ impl Engine {
         let around = Surroundings {
             reactor,
             doorbell: Arc::clone(&doorbell),
-            services: Default::default(),
+            handlers: Default::default(),
         };
-        let links = Links::new(node.settings.receive_slots, around);
+        let mut channels = Channels::new(around);
+        let own = channels.open(
+            (local, &local.conversation()),
+            local.terms(),
+            reactor as u16,
+        );
+        channels
+            .get(own)
+            .inspect(|channel| channel.hear_probe(channel.probe()));
+        let links = Links::new(node.settings.receive_slots, wire.needs_credits(), channels);
         let state = RefCell::new(Some(State {
             wire,
             links,
             is_closing: false,
+            ticks_closing: 0,
         }));
         let engine = Rc::new(Self {
             node: Arc::clone(node),
+            reactor,
             reactor_key: reactor_key(),
             state,
             spare_tickets: RefCell::default(),
@@ -138,13 +162,29 @@ impl Engine {
         f(self.state.borrow_mut().as_mut().ok_or_else(Error::closed)?)
     }
 
+    /// For a thread that may end a channel, which drops handlers. Their drops must not park in the engine.
+    fn with_no_parking<R>(&self, f: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        in_scheduler_context(|| self.with(f))
+    }
+
     fn tick(&self) -> Activity {
-        let ticked = self.with(|State { wire, links, .. }| {
-            links.tick();
-            links.around.services.refresh(&self.node.services);
-            wire.tick(links);
-            Ok(Activity::Idle)
-        });
+        let ticked = self.with(
+            |State {
+                 wire,
+                 links,
+                 is_closing,
+                 ticks_closing,
+             }| {
+                *ticks_closing += u32::from(*is_closing);
+                if *ticks_closing > FAREWELL_TICKS {
+                    links.for_each_session(|_| Err(Error::closed()));
+                }
+                links.tick();
+                links.channels.around.handlers.refresh(&self.node.handlers);
+                wire.tick(links);
+                Ok(Activity::Idle)
+            },
+        );
         ticked.unwrap_or(Activity::Done)
     }
 }
@@ -154,51 +194,55 @@ impl State {
         for command in std::iter::from_fn(|| doorbell.pop()).take(COMMANDS_PER_TURN) {
             self.obey(command);
         }
-        self.links.pump(&mut *self.wire);
+        let has_worked = self.links.pump(&mut *self.wire);
         self.wire.flush(&mut self.links);
-        match self.wire.poll(&mut self.links) {
+        match self.wire.poll(&mut self.links) | has_worked {
             _ if self.is_closing && !self.links.has_sessions() => Activity::Done,
             true => Activity::Busy,
             false => Activity::Idle,
         }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn obey(&mut self, command: Command) -> Option<()> {
         let links = &mut self.links;
         match command {
-            Command::Reply(link, header, bytes, cost) => {
-                if let Some(session) = links.touch(link).and_then(|link| link.session.as_mut()) {
-                    session.outbound.push(header, bytes, Owner::Replier(cost));
-                }
+            Command::Reply(reply, bytes) => {
+                let channel = links.touch_channel(reply.path.channel)?;
+                let header = Header {
+                    tag: reply.path.tag,
+                    detail: reply.status as u16,
+                    call: reply.call,
+                    ..Header::of(Kind::Reply)
+                };
+                channel.inbound.requests.note_handled(reply.call);
+                channel.outbound.push(header, bytes, Owner::Replier(reply));
             }
-            Command::Defer(job) => {
-                if let Some(session) = links
-                    .touch(job.responder.link)
-                    .and_then(|link| link.session.as_mut())
-                {
-                    session.inbound.defer(*job);
-                }
-            }
-            Command::Refund(link, tag) => {
-                if let Some(session) = links.touch(link).and_then(|link| link.session.as_mut()) {
-                    session.notes.extend(session.inbound.take_refund(tag));
-                }
-            }
-            Command::CheckClaims => links.review(|session| match session.claim.is_evicted() {
-                true => Err(session.claim.member.why_down()),
-                false => Ok(()),
-            }),
-            Command::Close if self.is_closing => {}
-            Command::Close => {
-                self.is_closing = true;
-                links.review(|session| {
-                    match std::mem::replace(&mut session.phase, Phase::Leaving) {
-                        Phase::Probing => Err(Error::closed()),
-                        _ => Ok(()),
-                    }
+            Command::Defer(job) => links
+                .channels
+                .get(job.responder.path.channel)?
+                .inbound
+                .requests
+                .defer(*job),
+            Command::Collect(channel, tag) => links.touch_channel(channel)?.collect(tag),
+            Command::Grant(channel) => links.touch_channel(channel)?.renew_grants(),
+            Command::Cancel(channel, call) => {
+                let channel = links.touch_channel(channel)?;
+                channel.outbound.calls.get(&call)?;
+                channel.notes.push_back(Header {
+                    call,
+                    ..Header::of(Kind::Cancel)
                 });
             }
+            Command::Review(peer) => links.review(peer),
+            Command::Close => {
+                self.is_closing = true;
+                links.for_each_session(|session| {
+                    session.is_up.then_some(false).ok_or_else(Error::closed)
+                });
+                links.for_each_channel(Channel::begin_leaving);
+            }
         }
+        Some(())
     }
 }
 

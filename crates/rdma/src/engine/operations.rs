@@ -1,113 +1,44 @@
 //! What a thread does to send or to call.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use rmi_io::Bufs;
-use rmi_runtime::raw::waiting::{Wait, now};
+use rmi_runtime::raw::waiting::Wait;
 
-use super::gate::Charge;
-use super::packet::{ANY_SHARD, Header, Kind, cost};
-use super::session::{Phase, Session};
+use super::admission::{Admitted, Patience, Target, out_of_touch};
+use super::channel::{Carrier, Phase};
+use super::links::Links;
+use super::outbound::{Awaited, KEPT_FLOWS, Kept};
 use super::ticket::Tickets;
-use super::{Address, Engine, State};
-use crate::call::CallState;
-use crate::control::Member;
-use crate::inbox::Source;
-use crate::waiting::{check_deadline, check_may_wait};
-use crate::{Call, Error, ErrorKind, Peer, Result};
+use super::{Engine, State};
+use crate::shared::{CallState, ChannelId, Command, Doorbell, Mailbox, Member, Peer};
+use crate::types::packet::{ANY_SHARD, CANCELLABLE, Header, Kind, Traffic};
+use crate::types::{Error, ErrorKind, Result, check_deadline};
 
-/// For a link that broke while the thread was parked. The operation then takes another.
+/// For a link or a channel that went while the thread was parked. The operation then takes another.
 pub(super) fn gone() -> Error {
     Error::down("the link broke")
 }
 
-/// Where a message or a call goes.
-#[derive(Clone, Copy)]
-pub(crate) struct Target<'a> {
-    pub(crate) peer: &'a Peer,
-    pub(crate) tag: u16,
-    /// Whether it may wait for its window, or for a link.
-    pub(crate) may_queue: bool,
+pub(crate) struct OutgoingCall {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) shard: Option<usize>,
+    /// Whether the handler's token follows the caller's deadline and cancellation.
+    pub(crate) is_cancellable: bool,
+    pub(crate) kept: Option<Kept>,
+}
+
+/// Tells a call's handler that its caller has stopped waiting.
+pub(crate) struct Canceller(Arc<Doorbell>, ChannelId, u32);
+
+impl Canceller {
+    pub(crate) fn cancel(&self) {
+        self.0.ring(Command::Cancel(self.1, self.2));
+    }
 }
 
 impl Engine {
-    /// Chooses a link, and looks at its session. While only other reactors have links, it waits.
-    #[inline]
-    pub(super) fn route<R>(
-        &self,
-        peer: &Peer,
-        tag: Option<u16>,
-        wait: &Wait,
-        look: impl Fn(&mut Session) -> R,
-    ) -> Result<(Address, R)> {
-        let member = peer.member();
-        let choose = || {
-            self.with(|state| match state.links.choose(member.id, tag) {
-                Some((_, session)) if session.phase != Phase::Up => Err(Error::closed()),
-                chosen => Ok(chosen.map(|(link, session)| (link, look(session)))),
-            })
-        };
-        if let Some(chosen) = choose()? {
-            return Ok(chosen);
-        }
-        let give_up_at = now() + member.terms().timeout;
-        let bounded = wait.until(Some(
-            wait.deadline()
-                .map_or(give_up_at, |deadline| deadline.min(give_up_at)),
-        ));
-        loop {
-            let seen = member.changes.count();
-            if let Some(chosen) = choose()? {
-                return Ok(chosen);
-            } else if member.lost().is_cancelled() || give_up_at <= now() {
-                return Err(member.why_down());
-            }
-            check_may_wait(wait)?;
-            match member.changes.wait_past(seen, &bounded) {
-                Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error),
-                _ => {}
-            }
-        }
-    }
-
-    /// Chooses a link, and parks until the tag's window on it has room.
-    fn admit(
-        &self,
-        Target {
-            peer,
-            tag,
-            may_queue,
-        }: Target<'_>,
-        kind: Kind,
-        len: usize,
-        wait: &Wait,
-    ) -> Result<(Address, Charge, u16)> {
-        check_deadline(wait)?;
-        let busy = |why: String| Err(Error::new(ErrorKind::Busy, why));
-        let has_route =
-            || self.with(|state| Ok(state.links.routes.contains_key(&peer.member().id)));
-        if !may_queue && !has_route()? && !peer.member().lost().is_cancelled() {
-            return busy("this reactor's link is being made again".to_owned());
-        }
-        let look = |session: &mut Session| (session.outbound.gate(kind, tag), session.claim.terms);
-        let (link, (gate, terms)) =
-            self.route(peer, (kind == Kind::Message).then_some(tag), wait, look)?;
-        if len > terms.max_message {
-            return Err(Error::invalid(format!(
-                "the message has {len} bytes, and max_message is {}",
-                terms.max_message
-            )));
-        }
-        let full = || format!("the window of tag {tag} is full");
-        if !may_queue && gate.would_park() {
-            return busy(full());
-        }
-        let charge = gate
-            .pass(cost(len), wait)
-            .map_err(|error| error.within(full()))?;
-        Ok((link, charge, terms.their_reactors))
-    }
-
     /// See [`Tickets::run`]. They are reused, so that an operation allocates nothing.
     #[inline]
     pub(super) fn complete(
@@ -129,26 +60,108 @@ impl Engine {
         result
     }
 
+    #[inline]
     pub(crate) fn send(&self, target: Target<'_>, message: Bufs<'_>, wait: &Wait) -> Result<()> {
-        loop {
-            let (link, charge, _) = self.admit(target, Kind::Message, message.len(), wait)?;
-            // The wire has a copy, so nothing need be aborted at the deadline.
+        let send = || loop {
+            let Admitted {
+                channel,
+                permit,
+                follows_gap,
+            } = self.admit(target, Traffic::Messages, message.len(), wait)?;
+            // The channel has a copy, so nothing need be aborted at the deadline.
             let result = self.complete(
                 wait,
                 || false,
-                |completion, State { wire, links, .. }| {
-                    let link = links.touch(link).ok_or_else(gone)?;
-                    link.send(
-                        &mut **wire,
+                |completion, State { links, .. }| {
+                    let channel = links.touch_channel(channel);
+                    let channel =
+                        channel.filter(|it| it.carrier != Carrier::None && it.phase == Phase::Open);
+                    channel.ok_or_else(gone)?.send(
                         target.tag,
                         message,
                         completion.ticket(),
-                        charge,
+                        permit,
+                        follows_gap,
                     );
                     Ok(())
                 },
             );
             if !result.as_ref().is_err_and(Error::is_worth_rerouting) {
+                return result;
+            }
+        };
+        send().map_err(|error| self.tell_of_gap(error, target.peer, Some(target.tag)))
+    }
+
+    /// Marks the first failure after messages may have been lost.
+    #[cold]
+    fn tell_of_gap(&self, error: Error, peer: &Peer, tag: Option<u16>) -> Error {
+        match error.kind() == ErrorKind::PeerDown && peer.member().tell_of_gap(self.reactor, tag) {
+            true => error.with_gap().about(peer.clone()),
+            false => error,
+        }
+    }
+
+    /// Parks until the peer has acknowledged every message that this reactor has sent to it.
+    pub(crate) fn flush(&self, peer: &Peer, wait: &Wait) -> Result<()> {
+        let member = peer.member();
+        let channels = self.with_no_parking(|State { links, .. }| {
+            links.channels.end_if_over(member.id);
+            Ok(Vec::from_iter(
+                links
+                    .channels
+                    .routes
+                    .get(&member.id)
+                    .iter()
+                    .flat_map(|it| it.channels()),
+            ))
+        })?;
+        let flushed = channels
+            .into_iter()
+            .try_for_each(|id| self.flush_channel(member, id, wait));
+        match flushed {
+            Ok(()) if member.tell_of_gap(self.reactor, None) => {
+                Err(out_of_touch(peer).with_gap().about(peer.clone()))
+            }
+            flushed => flushed.map_err(|error| self.tell_of_gap(error, peer, None)),
+        }
+    }
+
+    fn flush_channel(&self, member: &Member, id: ChannelId, wait: &Wait) -> Result<()> {
+        loop {
+            check_deadline(wait)?;
+            let patience = Patience {
+                wait,
+                may_queue: true,
+                is_bounded: &|_| true,
+            };
+            let is_needed = |links: &mut Links| match links.channels.get(id) {
+                Some(channel) if channel.stream.keeps_messages() => {
+                    (channel.carrier != Carrier::None && channel.phase == Phase::Open)
+                        .then_some(Ok(true))
+                }
+                // If it has ended, its gaps have been noted.
+                _ => Some(Ok(false)),
+            };
+            if !self.route(member, patience, is_needed)? {
+                return Ok(());
+            }
+            let result = self.complete(
+                wait,
+                || false,
+                |completion, State { links, .. }| {
+                    let channel = links
+                        .touch_channel(id)
+                        .filter(|it| it.carrier != Carrier::None);
+                    let stream = &mut channel.ok_or_else(gone)?.stream;
+                    stream.push(Header::of(Kind::Flush), &[], Some(completion.ticket()));
+                    Ok(())
+                },
+            );
+            if !result
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::PeerDown)
+            {
                 return result;
             }
         }
@@ -157,53 +170,72 @@ impl Engine {
     pub(crate) fn start_call(
         &self,
         target: Target<'_>,
-        shard: Option<usize>,
-        request: Bufs<'_>,
+        call: OutgoingCall,
         wait: &Wait,
-    ) -> Result<Call> {
-        let tag = target.tag;
-        let (header, call) = (
-            Header {
-                tag,
-                ..Header::of(Kind::Request)
-            },
-            CallState::new(wait.deadline()),
-        );
+    ) -> Result<(Arc<CallState>, Option<Canceller>)> {
+        let OutgoingCall {
+            bytes,
+            shard,
+            is_cancellable,
+            kept,
+        } = call;
         loop {
-            let (link, charge, reactors) = self.admit(target, header.kind, request.len(), wait)?;
-            let detail = shard.map_or(ANY_SHARD, |shard| (shard % usize::from(reactors)) as u16);
-            let is_queued = self.with(|state| {
-                let session = state
-                    .links
-                    .touch(link)
-                    .and_then(|link| link.session.as_mut());
-                Ok(session.map(|session| {
-                    session.outbound.push_call(
-                        Header { detail, ..header },
-                        request.to_vec(),
-                        &call,
-                        charge,
-                    )
-                }))
-            })?;
-            if is_queued.is_some() {
-                return Ok(Call(call));
-            }
+            let Admitted {
+                channel: id,
+                permit,
+                ..
+            } = self.admit(target, Traffic::Requests, bytes.len(), wait)?;
+            let mut state = self.state.borrow_mut();
+            let links = &mut state.as_mut().ok_or_else(Error::closed)?.links;
+            let Some(channel) = links.touch_channel(id).filter(|it| it.phase == Phase::Open) else {
+                continue;
+            };
+            let reactors = usize::from(channel.terms.their_reactors);
+            let header = Header {
+                tag: target.tag,
+                flags: if is_cancellable { CANCELLABLE } else { 0 },
+                detail: shard.map_or(ANY_SHARD, |shard| (shard % reactors) as u16),
+                ..Header::of(Kind::Request)
+            };
+            let state = CallState::new(wait.deadline());
+            let awaited = Awaited {
+                state: Arc::clone(&state),
+                tag: target.tag,
+                _held: (permit.window, kept),
+            };
+            let call = channel
+                .outbound
+                .push_call(header, bytes, awaited, permit.budget);
+            let doorbell = &links.channels.around.doorbell;
+            return Ok((
+                state,
+                is_cancellable.then(|| Canceller(Arc::clone(doorbell), id, call)),
+            ));
         }
     }
 
-    /// What a `recv` needs, found without a lock if this reactor has a link to the peer.
+    /// A peer's mailbox, found without a lock if this reactor has a channel to it.
     #[inline]
-    pub(crate) fn source(&self, from: &Member, tag: u16) -> Option<Rc<Source>> {
+    #[allow(
+        clippy::redundant_allocation,
+        reason = "cores do not share the outer count"
+    )]
+    pub(crate) fn mailbox(&self, from: &Member, tag: u16) -> Option<Rc<Arc<Mailbox>>> {
         let mut state = self.state.borrow_mut();
-        let route = state.as_mut()?.links.routes.get_mut(&from.id)?;
-        let new = || {
-            Rc::new(Source {
-                mailbox: self.node.inboxes.mailbox(from.id, tag),
-                lost: route.lost.clone(),
-            })
-        };
-        Some(Rc::clone(route.sources.entry(tag).or_insert_with(new)))
-            .filter(|source| !source.lost.is_cancelled())
+        let known = &mut state
+            .as_mut()?
+            .links
+            .channels
+            .routes
+            .get_mut(&from.id)?
+            .mailboxes;
+        if let Some(mailbox) = known.get(&tag) {
+            return Some(Rc::clone(mailbox));
+        } else if known.len() > 16 * KEPT_FLOWS {
+            known.clear();
+        }
+        Some(Rc::clone(
+            known.entry(tag).or_insert(Rc::new(from.mailbox(tag))),
+        ))
     }
 }

@@ -1,4 +1,4 @@
-//! What waits to leave on one link.
+//! What waits to leave on one channel.
 //!
 //! Each kind and tag is a *flow*, whose messages go one after the other. The flows take turns, a
 //! packet each, so that none can starve another.
@@ -7,19 +7,40 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use rmi_runtime::raw::waiting::now;
 use rustc_hash::FxHashMap;
 
+use super::allowance::Spent;
 use super::gate::{Charge, Gate};
-use super::packet::{BODY_BYTES, Header, Kind};
+use super::stream::Stream;
 use super::ticket::Ticket;
-use crate::Error;
-use crate::call::CallState;
+use crate::shared::{CallState, Gap, OutgoingReply};
+use crate::types::Error;
+use crate::types::packet::{ABORTED, AFTER_GAP, BODY_BYTES, CANCELLABLE, FIRST, Header, Kind};
 
+/// Beyond this many, the flows of a channel are forgotten while they are idle.
+pub(super) const KEPT_FLOWS: usize = 256;
+
+/// What lets a message or a request go: room in its tag's window, and in the peer's budget.
+pub(super) struct Permit {
+    pub(super) window: Charge,
+    pub(super) budget: Spent,
+}
+
+impl Permit {
+    /// The receiver gives both back.
+    #[inline]
+    pub(super) fn hand_over(self) {
+        self.window.hand_over();
+        self.budget.hand_over();
+    }
+}
+
+/// What an owner has in an `Option` is handed over with the first packet.
 pub(super) enum Owner {
-    Sender(Ticket, Charge),
-    Caller(Arc<CallState>),
-    /// With what the request took from the peer's window.
-    Replier(usize),
+    Sender(Ticket, Option<Permit>),
+    Caller(Arc<CallState>, Option<Spent>),
+    Replier(OutgoingReply),
 }
 
 struct Parcel {
@@ -29,15 +50,37 @@ struct Parcel {
     owner: Owner,
 }
 
-struct Flow {
-    parcels: VecDeque<Parcel>,
-    gate: Rc<Gate>,
+impl Parcel {
+    /// Tells the receiver to drop what it has of it.
+    fn abort(&self, stream: &mut Stream) {
+        if self.sent > 0 {
+            stream.push(
+                Header {
+                    flags: ABORTED,
+                    ..self.header
+                },
+                &[],
+                None,
+            );
+        }
+    }
 }
+
+pub(super) struct Flow {
+    parcels: VecDeque<Parcel>,
+    pub(super) gate: Rc<Gate>,
+    /// Until a whole message has told the receiver so.
+    pub(super) follows_gap: bool,
+}
+
+/// Whatever a call's handler may use until it has answered.
+pub(crate) type Kept = Box<dyn Send>;
 
 /// A call from when it is queued until its reply, even if its caller has left.
 pub(super) struct Awaited {
     pub(super) state: Arc<CallState>,
-    _charge: Charge,
+    pub(super) tag: u16,
+    pub(super) _held: (Charge, Option<Kept>),
 }
 
 impl Drop for Awaited {
@@ -48,7 +91,7 @@ impl Drop for Awaited {
 
 pub(super) struct Outbound {
     window: usize,
-    flows: FxHashMap<(Kind, u16), Flow>,
+    pub(super) flows: FxHashMap<(Kind, u16), Flow>,
     /// The flows that have parcels.
     turns: VecDeque<(Kind, u16)>,
     pub(super) calls: FxHashMap<u32, Awaited>,
@@ -66,21 +109,15 @@ impl Outbound {
         }
     }
 
-    fn flow(&mut self, key: (Kind, u16)) -> &mut Flow {
+    pub(super) fn flow(&mut self, key: (Kind, u16)) -> &mut Flow {
         self.flows.entry(key).or_insert_with(|| Flow {
             parcels: VecDeque::new(),
             gate: Gate::new(self.window),
+            follows_gap: false,
         })
     }
 
-    pub(super) fn gate(&mut self, kind: Kind, tag: u16) -> Rc<Gate> {
-        Rc::clone(&self.flow((kind, tag)).gate)
-    }
-
-    pub(super) fn message_gate(&self, tag: u16) -> Option<&Gate> {
-        Some(&self.flows.get(&(Kind::Message, tag))?.gate)
-    }
-
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.turns.is_empty()
     }
@@ -88,8 +125,9 @@ impl Outbound {
     pub(super) fn push(&mut self, header: Header, bytes: Vec<u8>, owner: Owner) {
         let (key, len) = ((header.kind, header.tag), bytes.len() as u32);
         let parcels = &mut self.flow(key).parcels;
+        let header = Header { len, ..header };
         parcels.push_back(Parcel {
-            header: Header { len, ..header },
+            header,
             bytes,
             sent: 0,
             owner,
@@ -99,84 +137,121 @@ impl Outbound {
         }
     }
 
+    /// Returns the call's id.
     pub(super) fn push_call(
         &mut self,
         header: Header,
         bytes: Vec<u8>,
-        state: &Arc<CallState>,
-        charge: Charge,
-    ) {
+        awaited: Awaited,
+        spent: Spent,
+    ) -> u32 {
         self.last_call = self.last_call.wrapping_add(1);
         while self.calls.contains_key(&self.last_call) {
             self.last_call = self.last_call.wrapping_add(1);
         }
-        let call = self.last_call;
-        self.calls.insert(
-            call,
-            Awaited {
-                state: Arc::clone(state),
-                _charge: charge,
-            },
+        let (call, owner) = (
+            self.last_call,
+            Owner::Caller(Arc::clone(&awaited.state), Some(spent)),
         );
-        self.push(
-            Header { call, ..header },
-            bytes,
-            Owner::Caller(Arc::clone(state)),
-        );
+        self.calls.insert(call, awaited);
+        self.push(Header { call, ..header }, bytes, owner);
+        call
     }
 
-    /// Gives `post` the next packet, with its parcel's owner if it is the last. A parcel that has
-    /// been withdrawn is dropped instead, and the receiver drops its start at the next first packet.
-    pub(super) fn pop(&mut self, post: impl FnOnce(Header, &[u8], Option<Owner>)) {
-        let Some(key) = self.turns.pop_front() else {
-            return;
-        };
-        let parcels = &mut self.flows.get_mut(&key).expect("flows stay").parcels;
-        let mut parcel = parcels
+    /// Moves the next packet to `stream`, or drops a parcel that has been withdrawn. Returns a reply whose
+    /// last packet this was.
+    pub(super) fn pop(&mut self, stream: &mut Stream) -> Option<OutgoingReply> {
+        let key = self.turns.pop_front()?;
+        let flow = self.flows.get_mut(&key).expect("a flow with a turn stays");
+        let mut parcel = flow
+            .parcels
             .pop_front()
             .expect("a flow with a turn has a parcel");
         let (start, end) = (
             parcel.sent,
             parcel.bytes.len().min(parcel.sent + BODY_BYTES),
         );
-        let (header, is_last) = (
-            Header {
-                is_first: start == 0,
-                ..parcel.header
-            },
-            end == parcel.bytes.len(),
-        );
-        match &parcel.owner {
-            Owner::Sender(ticket, _) if ticket.is_withdrawn() => {}
-            Owner::Caller(call) if !call.is_wanted() || is_last && !call.commit() => {
+        let (mut header, is_last) = (parcel.header, end == parcel.bytes.len());
+        header.flags |= if start == 0 { FIRST } else { 0 };
+        let is_withdrawn = match &mut parcel.owner {
+            Owner::Sender(ticket, _) if ticket.is_withdrawn() => true,
+            Owner::Sender(_, permit) => {
+                permit.take().into_iter().for_each(Permit::hand_over);
+                if is_last && std::mem::take(&mut flow.follows_gap) {
+                    header.flags |= AFTER_GAP;
+                }
+                false
+            }
+            Owner::Caller(call, _) if !call.is_wanted() || is_last && !call.commit() => {
                 call.fail(Error::timed_out);
                 self.calls.remove(&header.call);
+                true
             }
-            _ if is_last => post(header, &parcel.bytes[start..], Some(parcel.owner)),
-            _ => {
-                post(header, &parcel.bytes[start..end], None);
+            Owner::Caller(call, spent) => {
+                spent.take().into_iter().for_each(Spent::hand_over);
+                if let Some(deadline) = call.deadline.filter(|_| header.has(CANCELLABLE)) {
+                    // Rounded up, so that the handler's comes after the caller's. 0 means none.
+                    let left = deadline.saturating_duration_since(now()).as_millis() + 1;
+                    header.time_ms = left.try_into().unwrap_or(0);
+                }
+                false
+            }
+            Owner::Replier(_) => false,
+        };
+        let (body, mut answered) = (&parcel.bytes[start..end], None);
+        match parcel.owner {
+            _ if is_withdrawn => parcel.abort(stream),
+            _ if !is_last => {
+                stream.push(header, body, None);
                 parcel.sent = end;
-                parcels.push_front(parcel);
+                flow.parcels.push_front(parcel);
+            }
+            Owner::Sender(ticket, _) => stream.push(header, body, Some(ticket)),
+            Owner::Caller(..) => stream.push(header, body, None),
+            Owner::Replier(reply) => {
+                stream.push(header, body, None);
+                answered = Some(reply);
             }
         }
-        if !parcels.is_empty() {
+        if !flow.parcels.is_empty() {
             self.turns.push_back(key);
+        }
+        answered
+    }
+
+    /// Fails the sends whose last packet has not been numbered. Their messages never arrive.
+    pub(super) fn return_sends(&mut self, stream: &mut Stream, why: &Error) {
+        for key in std::mem::take(&mut self.turns) {
+            if key.0 != Kind::Message {
+                self.turns.push_back(key);
+                continue;
+            }
+            for parcel in self.flow(key).parcels.drain(..) {
+                parcel.abort(stream);
+                if let Owner::Sender(ticket, _) = parcel.owner {
+                    ticket.finish(Err(why.clone()));
+                }
+            }
         }
     }
 
-    pub(super) fn fail(&mut self, why: &Error) {
-        self.calls
-            .values()
-            .for_each(|call| call.state.fail(|| why.clone()));
-        for parcel in self
-            .flows
-            .values_mut()
-            .flat_map(|flow| flow.parcels.drain(..))
-        {
-            if let Owner::Sender(ticket, _) = parcel.owner {
-                ticket.finish(Err(why.clone()));
-            }
+    pub(super) fn forget_idle_flows(&mut self) {
+        if self.flows.len() > KEPT_FLOWS {
+            self.flows.retain(|_, flow| {
+                let is_used = flow.gate.is_in_use() || Rc::strong_count(&flow.gate) > 1;
+                is_used || flow.follows_gap || !flow.parcels.is_empty()
+            });
         }
+    }
+
+    /// For the end of the conversation: the tags that have messages not known to have been received.
+    pub(super) fn gaps(&self) -> impl Iterator<Item = (u16, Gap)> {
+        self.flows
+            .iter()
+            .filter_map(|(&(kind, tag), flow)| match kind {
+                Kind::Message if flow.gate.is_charged() => Some((tag, Gap::Untold)),
+                _ => flow.follows_gap.then_some((tag, Gap::SenderKnows)),
+            })
     }
 }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rmi_runtime::raw::waiting::{Completion, Wait, abort_on_unwind, in_scheduler_context};
 
-use crate::{Error, Result};
+use crate::types::{Error, Result};
 
 /// The tickets of one operation.
 #[derive(Default)]
@@ -144,7 +144,10 @@ mod tests {
             };
             let wait = Wait::new(&"a test").until(Some(now()));
             let result = Rc::<Tickets>::default().run(&wait, post, abort);
-            assert_eq!(result.unwrap_err().kind(), crate::ErrorKind::TimedOut);
+            assert_eq!(
+                result.unwrap_err().kind(),
+                crate::types::ErrorKind::TimedOut
+            );
             assert!(!parks.get());
         });
     }

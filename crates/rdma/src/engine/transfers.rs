@@ -7,24 +7,44 @@
 
 use std::collections::VecDeque;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rmi_io::raw::origin;
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use rmi_runtime::raw::waiting::Wait;
 
+use super::admission::Patience;
+use super::link::Session;
+use super::links::Links;
 use super::operations::gone;
 use super::ticket::Ticket;
-use super::{Engine, State};
-use crate::waiting::check_deadline;
+use super::{Address, Engine, State};
+use crate::shared::Peer;
+use crate::types::{
+    Access, Error, ErrorKind, Outcome, RemoteBuf, Result, Severity, check_deadline,
+};
 use crate::wire::{LinkId, Sink, TRANSFER_BYTES, TRANSFER_DEPTH, Transfer, Wire};
-use crate::{Access, Error, ErrorKind, Peer, RemoteBuf, Result};
+
+/// A transfer whose link breaks this often fails, in case it is the cause.
+const MOST_TRIES: usize = 16;
+
+/// The far end of a transfer.
+#[derive(Clone, Copy)]
+pub(crate) struct Remote<'a> {
+    pub(crate) peer: &'a Peer,
+    pub(crate) memory: &'a RemoteBuf,
+    pub(crate) offset: usize,
+    /// For a write that would do no harm if it landed again after its end, and so may be repeated on any
+    /// link. It is set if that has happened.
+    pub(crate) was_repeated: Option<&'a AtomicBool>,
+}
 
 #[derive(Default)]
 pub(super) struct Transfers {
     waiting: VecDeque<(Transfer, Ticket)>,
-    /// With their lengths.
-    posted: VecDeque<(Ticket, usize)>,
+    /// With their lengths. One has no ticket if the wire has let go of its memory.
+    posted: VecDeque<(Option<Ticket>, usize)>,
     posted_bytes: usize,
 }
 
@@ -37,7 +57,7 @@ impl Transfers {
             if !ticket.is_withdrawn() {
                 ticket.mark_posted();
                 self.posted_bytes += transfer.local.len();
-                self.posted.push_back((ticket, transfer.local.len()));
+                self.posted.push_back((Some(ticket), transfer.local.len()));
                 // SAFETY: the ticket was not withdrawn, so its thread is still in `Engine::lend`,
                 // and stays there until the ticket leaves `posted`.
                 unsafe { wire.post_transfer(link, transfer) };
@@ -48,8 +68,21 @@ impl Transfers {
     pub(super) fn finish_oldest(&mut self, result: Result<()>) {
         if let Some((ticket, len)) = self.posted.pop_front() {
             self.posted_bytes -= len;
-            ticket.finish(result);
+            ticket
+                .into_iter()
+                .zip([result])
+                .for_each(|(ticket, result)| ticket.finish(result));
         }
+    }
+
+    /// Asks the wire to let go of the memory of those that have been withdrawn, and says whether it has.
+    fn forsake_withdrawn(&mut self, link: LinkId, wire: &mut dyn Wire) -> bool {
+        self.waiting.retain(|(_, ticket)| !ticket.is_withdrawn());
+        let mut posted = self.posted.iter_mut().enumerate();
+        posted.all(|(index, (ticket, _))| {
+            !ticket.as_ref().is_some_and(Ticket::is_withdrawn)
+                || wire.forsake(link, index) && ticket.take().is_some()
+        })
     }
 
     pub(super) fn fail_waiting(&mut self, why: &Error) {
@@ -62,7 +95,8 @@ impl Transfers {
     pub(super) fn fail_posted(&mut self, why: &Error) {
         self.posted
             .drain(..)
-            .for_each(|(ticket, _)| ticket.finish(Err(why.clone())));
+            .filter_map(|(ticket, _)| ticket)
+            .for_each(|ticket| ticket.finish(Err(why.clone())));
     }
 }
 
@@ -92,43 +126,32 @@ impl Local<'_, '_> {
 }
 
 impl Engine {
-    pub(crate) fn read(
-        &self,
-        peer: &Peer,
-        from: &RemoteBuf,
-        offset: usize,
-        mut into: BufsMut<'_>,
-        wait: &Wait,
-    ) -> Result<()> {
-        if self.transfer(peer, (from, offset), &mut Local::Into(&mut into), wait)? {
+    pub(crate) fn read(&self, from: Remote<'_>, mut into: BufsMut<'_>, wait: &Wait) -> Result<()> {
+        if self.transfer(from, &mut Local::Into(&mut into), wait)? {
             return Ok(());
         }
         let mut copy = self.bounce(into.len())?;
-        let is_done = self.transfer(
-            peer,
-            (from, offset),
-            &mut Local::Into(&mut copy.bufs_mut()),
-            wait,
-        )?;
-        assert!(is_done, "every adapter knows an IoBuf");
+        self.transfer_known(from, &mut Local::Into(&mut copy.bufs_mut()), wait)?;
         into.copy_from(copy.bufs());
         Ok(())
     }
 
-    pub(crate) fn write(
-        &self,
-        peer: &Peer,
-        to: &RemoteBuf,
-        offset: usize,
-        from: Bufs<'_>,
-        wait: &Wait,
-    ) -> Result<()> {
-        if self.transfer(peer, (to, offset), &mut Local::From(from), wait)? {
+    pub(crate) fn write(&self, to: Remote<'_>, from: Bufs<'_>, wait: &Wait) -> Result<()> {
+        if self.transfer(to, &mut Local::From(from), wait)? {
             return Ok(());
         }
         let mut copy = self.bounce(from.len())?;
         from.copy_to_slice(&mut copy);
-        let is_done = self.transfer(peer, (to, offset), &mut Local::From(copy.bufs()), wait)?;
+        self.transfer_known(to, &mut Local::From(copy.bufs()), wait)
+    }
+
+    fn transfer_known(
+        &self,
+        remote: Remote<'_>,
+        local: &mut Local<'_, '_>,
+        wait: &Wait,
+    ) -> Result<()> {
+        let is_done = self.transfer(remote, local, wait)?;
         assert!(is_done, "every adapter knows an IoBuf");
         Ok(())
     }
@@ -139,43 +162,77 @@ impl Engine {
         IoBuf::try_unzeroed(len).map_err(Error::unavailable)
     }
 
-    /// Returns false, having done nothing, if the adapter does not know the local memory.
+    /// Returns false if the adapter does not know the local memory.
+    ///
+    /// A transfer whose link breaks is made again. A write waits for the link of the same slot, since the
+    /// peer closes the old one first, and so nothing of the first try can land after the second.
     #[inline]
-    fn transfer(
-        &self,
-        peer: &Peer,
-        remote: (&RemoteBuf, usize),
-        local: &mut Local<'_, '_>,
-        wait: &Wait,
-    ) -> Result<bool> {
+    fn transfer(&self, remote: Remote<'_>, local: &mut Local<'_, '_>, wait: &Wait) -> Result<bool> {
+        let wanted = if let Local::Into(_) = local {
+            Access::Read
+        } else {
+            Access::Write
+        };
+        let (member, mut only_slot, mut tries) = (remote.peer.member(), None, 0);
         loop {
-            check_deadline(wait)?;
-            let (link, theirs) = self.route(peer, None, wait, |session| {
-                (session.claim.terms.their_incarnation, session.their_port)
-            })?;
-            let wanted = if let Local::Into(_) = local {
-                Access::Read
-            } else {
-                Access::Write
-            };
-            remote
-                .0
-                .check(theirs, wanted, remote.1, local.bufs().len())?;
-            let mut keys = smallvec::SmallVec::<[u32; 32]>::new();
-            let are_known = self.with(|State { wire, .. }| {
-                let bufs = local.bufs();
-                Ok(bufs.iter().all(|bytes| {
-                    wire.local_key(link.link, bytes, origin(bufs))
-                        .map(|key| keys.push(key))
-                        .is_some()
+            let mut attempt = || {
+                check_deadline(wait)?;
+                let patience = Patience {
+                    wait,
+                    may_queue: true,
+                    is_bounded: &|_| false,
+                };
+                let (link, slot, theirs) = self.route(member, patience, |links: &mut Links| {
+                    let fits = |it: &Session| only_slot.is_none_or(|slot| slot == it.claim.slot);
+                    let (
+                        link,
+                        Session {
+                            claim, their_port, ..
+                        },
+                    ) = links.choose(member.id, fits)?;
+                    Some(Ok((
+                        link,
+                        claim.slot,
+                        (claim.terms.their_incarnation, *their_port),
+                    )))
+                })?;
+                remote
+                    .memory
+                    .check(theirs, wanted, remote.offset, local.bufs().len())?;
+                let mut keys = smallvec::SmallVec::<[u32; 32]>::new();
+                let are_known = self.with(|State { wire, .. }| {
+                    let bufs = local.bufs();
+                    let key_of = |bytes| wire.local_key(link.link, bytes, origin(bufs));
+                    Ok(bufs
+                        .iter()
+                        .map(key_of)
+                        .all(|key| key.map(|key| keys.push(key)).is_some()))
+                })?;
+                Ok(are_known.then(|| {
+                    (
+                        slot,
+                        self.lend(link, theirs.1, remote, (local, &keys), wait),
+                    )
                 }))
-            })?;
-            if !are_known {
-                return Ok(false);
+            };
+            let (slot, error) = match attempt() {
+                Ok(None) if only_slot.is_some() => return Err(gone().sent_if(true)),
+                Ok(None) => return Ok(false),
+                Ok(Some((_, Ok(())))) => return Ok(true),
+                Ok(Some((slot, Err(error)))) => (slot, error),
+                Err(error) => return Err(Error::sent_if(error, tries > 0)),
+            };
+            if error.outcome() == Outcome::Unknown {
+                tries += 1;
+                remote.was_repeated.inspect(|it| it.store(true, Relaxed));
+                only_slot =
+                    (wanted == Access::Write && remote.was_repeated.is_none()).then_some(slot);
             }
-            match self.lend(link, theirs.1, remote, (local, &keys), wait) {
-                Err(error) if error.is_worth_rerouting() => {}
-                result => return result.map(|()| true),
+            // A link that has been silent will not be made again soon.
+            let is_hopeless =
+                tries >= MOST_TRIES || only_slot.is_some() && error.severity >= Severity::LastLink;
+            if error.kind() != ErrorKind::PeerDown || is_hopeless {
+                return Err(error.sent_if(tries > 0));
             }
         }
     }
@@ -184,9 +241,13 @@ impl Engine {
     #[inline]
     fn lend(
         &self,
-        link: super::Address,
+        link: Address,
         their_port: usize,
-        (remote, mut offset): (&RemoteBuf, usize),
+        Remote {
+            memory: remote,
+            mut offset,
+            ..
+        }: Remote<'_>,
         (local, keys): (&mut Local<'_, '_>, &[u32]),
         wait: &Wait,
     ) -> Result<()> {
@@ -195,16 +256,17 @@ impl Engine {
             &remote.segments[..],
             keys.iter(),
         );
+        // Only breaking its link stops an adapter. The link's channel goes on, and so do other transfers.
         let abort = || {
-            let why = Error::new(
-                ErrorKind::PeerDown,
-                "a read or a write on it passed its deadline",
-            );
-            drop(self.with(|State { links, .. }| {
-                Ok(links
-                    .touch(link)
-                    .is_some()
-                    .then(|| links.broke(link.link, why)))
+            drop(self.with(|State { wire, links, .. }| {
+                let transfers = &mut links.touch(link).ok_or_else(gone)?.transfers;
+                if !transfers.forsake_withdrawn(link.link, &mut **wire) {
+                    links.broke(
+                        link.link,
+                        Error::down("a read or a write on it passed its deadline"),
+                    );
+                }
+                Ok(())
             }));
             true
         };
@@ -235,7 +297,7 @@ impl Engine {
                     offset += len;
                 }
             });
-            link.pump(&mut **wire);
+            link.transfers.pump(link.address.link, &mut **wire);
             Ok(())
         })
     }

@@ -2,26 +2,30 @@
 //! transports.
 #![allow(unsafe_code)]
 
+mod bare;
 pub(crate) mod sim;
 mod socket;
 pub(crate) mod tcp;
-#[cfg(feature = "verbs")]
+#[cfg_attr(not(feature = "verbs"), path = "no_verbs.rs")]
 mod verbs;
+mod windows;
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use rmi_io::raw::Region;
+pub(crate) use bare::BareLink;
+use rmi_io::raw::{Region, off_reactor};
 use rmi_runtime::raw::simulation::is_simulated;
 use serde::{Deserialize, Serialize};
 pub(crate) use socket::Socket;
 
-use crate::memory::Keys;
-use crate::{Access, Error, NodeBuilder, Result, Transport};
+pub(crate) use windows::{OpenWindow, RemoteAddress, Windows, fresh_address};
 
-/// The longest packet, and so the size of a receive slot.
-pub(crate) const PACKET_BYTES: usize = 8192;
+use crate::types::packet::PACKET_BYTES;
+use crate::types::{Access, Error, Keys, NodeBuilder, ReceiveSlots, Result, Transport};
+
 /// A link has at most this many packets posted,
 pub(crate) const PACKET_DEPTH: usize = 64;
 /// this many transfers,
@@ -35,7 +39,7 @@ pub(crate) type LinkId = usize;
 /// What one end of a link tells the other. TCP needs none of it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
-    /// Among its node's ports. It picks the port's key from a `RemoteBuf`, and its pool of slots.
+    /// Among its node's ports. It picks the port's key from a `RemoteBuf`.
     pub(crate) port: u8,
     pub(crate) queue_pair: u32,
     pub(crate) first_sequence: u32,
@@ -48,6 +52,45 @@ pub(crate) struct Endpoint {
     pub(crate) mtu: u16,
     /// How many reads it can serve at once.
     pub(crate) reads: u8,
+    pub(crate) service_level: u8,
+    pub(crate) partition_key: u16,
+}
+
+/// One end of a link that has just been made.
+pub(crate) struct Opened {
+    pub(crate) link: LinkId,
+    pub(crate) endpoint: Endpoint,
+    /// Which pool of receive slots it uses.
+    pub(crate) pool: usize,
+}
+
+impl Opened {
+    /// For a socket, whose pools are only counts.
+    fn socket(link: LinkId, slots: ReceiveSlots) -> Self {
+        let pool = if slots.may_grow {
+            link / slots.links_per_pool()
+        } else {
+            0
+        };
+        Self {
+            link,
+            endpoint: Endpoint::default(),
+            pool,
+        }
+    }
+}
+
+/// The part of aiming a link that can wait for the network, if it has one.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct Aiming(Option<Box<dyn FnOnce() -> Result<()> + Send>>);
+
+impl Aiming {
+    /// Parks while a helper thread does it.
+    pub(crate) fn finish(self) -> Result<()> {
+        let Some(work) = self.0 else { return Ok(()) };
+        off_reactor(|| Ok(work())).unwrap_or_else(|_| Err(Error::closed()))
+    }
 }
 
 /// One contiguous read or write.
@@ -77,9 +120,9 @@ pub(crate) trait Sink {
 /// One reactor's links. No call parks. Dropping it releases every link without a word.
 pub(crate) trait Wire: Send {
     /// Makes one end of a link on the port that suits `path` and `local`.
-    fn open(&mut self, path: u8, local: IpAddr) -> Result<(LinkId, Endpoint)>;
-    /// Points it at the other end, after which it may receive.
-    fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<()>;
+    fn open(&mut self, path: u8, local: IpAddr) -> Result<Opened>;
+    /// Points it at the other end. It may receive once the result has been finished.
+    fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<Aiming>;
     /// Gives it the handshake's connection, after which it may send. The end of that breaks the link.
     fn start(&mut self, link: LinkId, socket: Socket) -> Result<()>;
 
@@ -87,12 +130,17 @@ pub(crate) trait Wire: Send {
     fn local_key(&mut self, link: LinkId, bytes: &[u8], origin: Option<&Region>) -> Option<u32>;
     fn longest_transfer(&self) -> usize;
 
-    /// Copies a packet, for which the peer must have a receive slot. A failure breaks the link.
+    /// Whether the peer must have a receive slot for each packet.
+    fn needs_credits(&self) -> bool;
+    /// Copies a packet. A failure breaks the link.
     fn post_packet(&mut self, link: LinkId, header: &[u8], body: &[u8]);
     /// # Safety
-    /// Until the sink hears that the transfer has ended or the link has been released, or the wire
-    /// is dropped, the local memory stays valid and nothing else writes it, nor reads that of a read.
+    /// Until the transfer has ended or been forsaken, the link has been released, or the wire is dropped,
+    /// the local memory stays valid and nothing else writes it, nor reads that of a read.
     unsafe fn post_transfer(&mut self, link: LinkId, transfer: Transfer);
+    /// Lets go of the memory of the link's posted transfer `index`, from the oldest, and says whether it
+    /// could. The sink still hears of its end.
+    fn forsake(&mut self, link: LinkId, index: usize) -> bool;
     /// Hands over what has been posted, in one batch for each link.
     fn flush(&mut self, sink: &mut dyn Sink);
     /// Says whether anything happened. Every slot that it reports is posted again when it returns.
@@ -112,7 +160,10 @@ pub(crate) trait Wire: Send {
 
 /// Peers can reach some memory until this is dropped, and no access lands after that.
 pub(crate) trait Window: Send + Sync {
-    fn keys(&self) -> Keys;
+    /// Its address, and its key on each port.
+    fn place(&self) -> (u64, Keys);
+    /// Says that no access is under way, and that none will come.
+    fn note_quiet(&mut self);
 }
 
 /// What the wires of one node share.
@@ -121,21 +172,16 @@ pub(crate) trait Fabric: Send + Sync {
 
     fn new_wire(&self, doorbell: Option<BorrowedFd<'_>>) -> Result<Box<dyn Wire>>;
 
-    /// Lets peers reach `bytes` as `address`.
+    /// Lets peers reach `bytes` through the adapters, if there are any.
     ///
     /// # Safety
     /// Until the window is dropped the bytes stay valid, and nothing else writes them. If `access`
     /// allows writing, nothing else reads them either.
-    unsafe fn expose(
-        &self,
-        bytes: *mut [u8],
-        address: u64,
-        access: Access,
-    ) -> Result<Box<dyn Window>>;
+    unsafe fn expose(&self, bytes: *mut [u8], access: Access) -> Result<Option<Box<dyn Window>>>;
 }
 
-/// The first vacant index of a table of links, which grows if need be.
-fn vacancy<T>(links: &mut Vec<Option<T>>) -> LinkId {
+/// The first vacant index of a table, which grows if need be.
+pub(crate) fn vacancy<T>(links: &mut Vec<Option<T>>) -> LinkId {
     links.iter().position(Option::is_none).unwrap_or_else(|| {
         links.push(None);
         links.len() - 1
@@ -150,30 +196,25 @@ enum NoVerbs {
     Failed(Error),
 }
 
-#[cfg(not(feature = "verbs"))]
-mod verbs {
-    use super::{Fabric, NoVerbs, NodeBuilder, SocketAddr};
-
-    pub(super) fn open(_: &NodeBuilder, _: &[SocketAddr]) -> Result<Box<dyn Fabric>, NoVerbs> {
-        Err(NoVerbs::Absent(
-            "this program was built without the feature `verbs`".to_owned(),
-        ))
-    }
-}
-
-pub(crate) fn choose(settings: &NodeBuilder, listening: &[SocketAddr]) -> Result<Box<dyn Fabric>> {
+pub(crate) fn choose(
+    settings: &NodeBuilder,
+    listening: &[SocketAddr],
+    reactors: usize,
+    windows: &Arc<Windows>,
+) -> Result<Box<dyn Fabric>> {
+    let tcp = || Box::new(tcp::TcpFabric(Arc::clone(windows), settings.receive_slots));
     let is_free = settings.transport == Transport::Auto && settings.ports.is_empty();
     if settings.transport == Transport::Tcp || is_simulated() {
-        return Ok(Box::<tcp::TcpFabric>::default());
+        return Ok(tcp());
     }
-    match verbs::open(settings, listening) {
+    match verbs::open(settings, listening, reactors) {
         Ok(fabric) => {
             tracing::info!("using the verbs transport");
             Ok(fabric)
         }
         Err(NoVerbs::Absent(why)) if is_free => {
             tracing::info!("using the tcp transport, since {why}");
-            Ok(Box::<tcp::TcpFabric>::default())
+            Ok(tcp())
         }
         Err(NoVerbs::Absent(why)) => Err(Error::unavailable(format!(
             "cannot use the verbs transport, since {why}"

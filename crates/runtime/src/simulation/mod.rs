@@ -29,9 +29,9 @@ pub fn halt(machine: usize) {
     with_world(|world| world.halt(machine));
 }
 
-/// Has every reactor that has pollers poll them at `time`. It stands for a readable descriptor.
-pub fn poll_at(time: Instant) {
-    with_world(|world| world.poll_at(time));
+/// Has the reactor of this key poll its pollers at `time`. It stands for a readable descriptor.
+pub fn poll_at(reactor: usize, time: Instant) {
+    with_world(|world| world.poll_at(reactor, time));
 }
 
 /// The simulation's one value of a type.

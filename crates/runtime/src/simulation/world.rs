@@ -49,12 +49,12 @@ struct Actor {
     nap: Option<Nap>,
     /// Idle steps in a row after which a poller allowed no sleep.
     spins: u32,
+    /// When it is to poll.
+    marks: BinaryHeap<Reverse<Instant>>,
 }
 
 struct Nap {
     until: Option<Instant>,
-    /// Any mark after this many ends it.
-    marks: u64,
     /// For one that would spin, so does any work after this much.
     work: Option<u64>,
 }
@@ -64,8 +64,6 @@ pub(crate) struct World {
     actors: RefCell<Vec<Actor>>,
     /// The machine of the reactor that is stepping.
     pub(crate) machine: Cell<usize>,
-    marks: RefCell<BinaryHeap<Reverse<Instant>>>,
-    marks_passed: Cell<u64>,
     working_steps: Cell<u64>,
     /// A thread is preempted after one blocking call in this many. Each seed has its own.
     preempts_one_in: usize,
@@ -97,6 +95,7 @@ impl World {
             away_until: None,
             nap: None,
             spins: 0,
+            marks: BinaryHeap::new(),
         });
     }
 
@@ -123,8 +122,14 @@ impl World {
         self.actors.take().into_iter().for_each(leak);
     }
 
-    pub(crate) fn poll_at(&self, time: Instant) {
-        self.marks.borrow_mut().push(Reverse(time));
+    pub(crate) fn poll_at(&self, key: usize, time: Instant) {
+        let mut actors = self.actors.borrow_mut();
+        if let Some(actor) = actors
+            .iter_mut()
+            .find(|it| Rc::as_ptr(&it.reactor).addr() == key)
+        {
+            actor.marks.push(Reverse(time));
+        }
     }
 
     /// Those that have a reactor left, each with its machine.
@@ -172,20 +177,22 @@ impl World {
 
     /// A runnable reactor, and how many there are. The error is when there will be one.
     fn choose(&self, now: Instant) -> Result<(usize, usize), Option<Instant>> {
-        let (mut marks, mut runnable) = (self.marks.borrow_mut(), self.runnable.borrow_mut());
-        while marks.peek().is_some_and(|mark| mark.0 <= now) {
-            marks.pop();
-            self.marks_passed.update(|passed| passed + 1);
-        }
-        let mut next = marks.peek().map(|mark| mark.0);
+        let (mut next, mut runnable) = (None::<Instant>, self.runnable.borrow_mut());
         runnable.clear();
         for (position, actor) in self.actors.borrow_mut().iter_mut().enumerate() {
             let reactor = &actor.reactor;
             actor.away_until.take_if(|until| *until <= now);
+            let mut is_marked = false;
+            while actor.marks.peek().is_some_and(|mark| mark.0 <= now) {
+                is_marked = actor.marks.pop().is_some();
+            }
+            if let Some(&Reverse(due)) = actor.marks.peek() {
+                next = Some(next.map_or(due, |next| next.min(due)));
+            }
             actor.nap.take_if(|nap| {
                 reactor.is_roused()
                     || nap.until.is_some_and(|until| until <= now)
-                    || nap.marks != self.marks_passed.get() && reactor.has_pollers()
+                    || is_marked && reactor.has_pollers()
                     || nap
                         .work
                         .is_some_and(|work| work != self.working_steps.get())
@@ -217,7 +224,7 @@ impl World {
         else {
             return;
         };
-        let (actor, now, marks) = (&mut actors[position], clock::now(), self.marks_passed.get());
+        let (actor, now) = (&mut actors[position], clock::now());
         let spins = std::mem::take(&mut actor.spins);
         match step {
             Step::Worked => {
@@ -227,13 +234,7 @@ impl World {
                         Some(now + Duration::from_nanos(random_below(HICCUP_NANOS) as u64));
                 }
             }
-            Step::Sleeps(until) => {
-                actor.nap = Some(Nap {
-                    until,
-                    marks,
-                    work: None,
-                })
-            }
+            Step::Sleeps(until) => actor.nap = Some(Nap { until, work: None }),
             // Spinning for an hour would take as long here, so it is polled ever more rarely.
             Step::Spins(due) => {
                 actor.spins = spins + 1;
@@ -242,7 +243,7 @@ impl World {
                     Some(due.map_or(again, |due| due.min(again))),
                     Some(self.working_steps.get()),
                 );
-                actor.nap = Some(Nap { until, marks, work });
+                actor.nap = Some(Nap { until, work });
             }
             Step::Stopped => {
                 actors.remove(position);

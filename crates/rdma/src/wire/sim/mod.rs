@@ -12,23 +12,24 @@ use std::time::Duration;
 use rmi_io::raw::Region;
 
 use super::tcp::connection::Connection;
-use super::tcp::windows::Windows;
 use super::tcp::{BYTES_PER_READ, frame};
-use super::{Endpoint, LinkId, Sink, Socket, Transfer, Wire, vacancy};
-use crate::Result;
+use super::{Aiming, Endpoint, LinkId, Opened, Sink, Socket, Transfer, Windows, Wire, vacancy};
+use crate::types::{ReceiveSlots, Result};
 
 // One for the whole simulation, since a crash leaks whatever a wire has.
 std::thread_local!(static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; BYTES_PER_READ].into()));
 
 pub(super) struct SimulatedWire {
+    slots: ReceiveSlots,
     windows: Arc<Windows>,
     links: Vec<Option<Connection>>,
     closed: Vec<LinkId>,
 }
 
 impl SimulatedWire {
-    pub(super) fn new(windows: Arc<Windows>) -> Self {
+    pub(super) fn new(windows: Arc<Windows>, slots: ReceiveSlots) -> Self {
         Self {
+            slots,
             windows,
             links: Vec::new(),
             closed: Vec::new(),
@@ -50,17 +51,20 @@ impl SimulatedWire {
 }
 
 impl Wire for SimulatedWire {
-    fn open(&mut self, _: u8, _: IpAddr) -> Result<(LinkId, Endpoint)> {
+    fn open(&mut self, _: u8, _: IpAddr) -> Result<Opened> {
         let link = vacancy(&mut self.links);
         self.links[link] = Some(Connection::default());
-        Ok((link, Endpoint::default()))
+        Ok(Opened::socket(link, self.slots))
     }
 
-    fn aim(&mut self, _: LinkId, _: &Endpoint, _: Duration) -> Result<()> {
-        Ok(())
+    fn aim(&mut self, _: LinkId, _: &Endpoint, _: Duration) -> Result<Aiming> {
+        Ok(Aiming::default())
     }
 
     fn start(&mut self, link: LinkId, socket: Socket) -> Result<()> {
+        if let Socket::Simulated(stream) = &socket {
+            stream.watch_from_this_reactor();
+        }
         self.connection(link).socket = Some(socket);
         Ok(())
     }
@@ -71,6 +75,15 @@ impl Wire for SimulatedWire {
 
     fn longest_transfer(&self) -> usize {
         frame::LONGEST_TRANSFER
+    }
+
+    /// As on verbs, so that simulations try them.
+    fn needs_credits(&self) -> bool {
+        true
+    }
+
+    fn forsake(&mut self, link: LinkId, index: usize) -> bool {
+        self.connection(link).forsake(index)
     }
 
     fn post_packet(&mut self, link: LinkId, header: &[u8], body: &[u8]) {

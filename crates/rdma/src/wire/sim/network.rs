@@ -6,16 +6,19 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rmi_runtime::CancelToken;
+use rmi_runtime::raw::hosting::reactor_key;
 use rmi_runtime::raw::simulation;
 use rmi_runtime::raw::simulation::random_below;
 use rmi_runtime::raw::waiting::now;
 use rmi_sync::queue::{self, Receiver, Sender, select};
 
-use crate::control::lock;
+use crate::types::lock;
 
 /// From the range that is set aside for tests of networks. Machine 0 has this one.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -52,6 +55,10 @@ impl Path {
 /// One direction of a connection. Nothing is lost or reordered: a cut path holds it back.
 struct Pipe {
     path: Arc<Mutex<Path>>,
+    /// Whether the port that was dialed is blocked.
+    is_blocked: Arc<AtomicBool>,
+    /// The key of the reactor that polls it, once a link has it.
+    reader: AtomicUsize,
     /// Each with when it arrives. An empty one is the end.
     chunks: Mutex<VecDeque<(Instant, Vec<u8>)>>,
     written: Sender<()>,
@@ -63,8 +70,27 @@ impl Pipe {
         let due = now() + lock(&self.path).draw_delay();
         let due = chunks.back().map_or(due, |last| last.0.max(due));
         chunks.push_back((due, bytes));
-        simulation::poll_at(due);
+        simulation::poll_at(self.reader.load(Relaxed), due);
         let _ = self.written.try_send(());
+    }
+
+    /// Has its reader look again at whatever is on its way.
+    fn announce(&self) {
+        for (due, _) in &*lock(&self.chunks) {
+            simulation::poll_at(self.reader.load(Relaxed), *due);
+        }
+    }
+
+    /// Loses some of what is on its way, and ends. Nothing gets past an end.
+    fn reset(&self) {
+        let mut chunks = lock(&self.chunks);
+        let kept = random_below(chunks.len() + 1);
+        chunks.truncate(kept);
+        if let Some((_, last)) = chunks.back_mut().filter(|it| !it.1.is_empty()) {
+            last.truncate(1 + random_below(last.len()));
+        }
+        drop(chunks);
+        self.push(Vec::new());
     }
 }
 
@@ -77,6 +103,11 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
+    pub(super) fn watch_from_this_reactor(&self) {
+        self.incoming.reader.store(reactor_key(), Relaxed);
+        self.incoming.announce();
+    }
+
     pub(crate) fn send(&self, bytes: &[u8]) -> usize {
         if !bytes.is_empty() {
             self.outgoing.push(bytes.to_vec());
@@ -88,7 +119,7 @@ impl Stream {
     pub(crate) fn try_recv(&self, into: &mut [u8]) -> Result<usize, Option<Instant>> {
         let mut chunks = lock(&self.incoming.chunks);
         let (due, bytes) = chunks.front_mut().ok_or(None)?;
-        if lock(&self.incoming.path).is_cut {
+        if lock(&self.incoming.path).is_cut || self.incoming.is_blocked.load(Relaxed) {
             return Err(Some(now() + RETRY));
         } else if *due > now() {
             return Err(Some(*due));
@@ -148,7 +179,10 @@ struct Machine {
     is_down: bool,
     ports_taken: u16,
     listeners: BTreeMap<u16, Weak<Sender<(Stream, SocketAddr)>>>,
-    outgoing: Vec<Weak<Pipe>>,
+    /// By port.
+    blocked: BTreeMap<u16, Arc<AtomicBool>>,
+    /// Its connections: the other machine, the way there, and the way back.
+    connections: Vec<(usize, Weak<Pipe>, Weak<Pipe>)>,
 }
 
 impl Machine {
@@ -209,9 +243,9 @@ impl Network {
         match (std::mem::replace(&mut machine.is_down, is_down), is_down) {
             (_, true) => machine.listeners.clear(),
             (true, false) => machine
-                .outgoing
+                .connections
                 .drain(..)
-                .filter_map(|it| it.upgrade())
+                .filter_map(|it| it.1.upgrade())
                 .for_each(|pipe| pipe.push(Vec::new())),
             (false, false) => {}
         }
@@ -220,7 +254,52 @@ impl Network {
     /// Cuts or heals one direction.
     pub fn set_cut(&self, from: usize, to: usize, is_cut: bool) {
         lock(&self.path(from, to)).is_cut = is_cut;
-        simulation::poll_at(now());
+        self.announce(from);
+    }
+
+    /// Holds back, or lets go, the connections to one port of a machine.
+    pub fn set_blocked(&self, machine: usize, port: u16, is_blocked: bool) {
+        self.blocked(machine, port).store(is_blocked, Relaxed);
+        self.announce(machine);
+    }
+
+    /// Resets one of the connections between two machines, and says whether there was any.
+    pub fn reset_one(&self, machine: usize, other: usize) -> bool {
+        let machines = self.machines.borrow();
+        let between = machines[machine]
+            .connections
+            .iter()
+            .filter(|it| it.0 == other);
+        let open =
+            Vec::from_iter(between.filter_map(|it| Some([it.1.upgrade()?, it.2.upgrade()?])));
+        let chosen = (!open.is_empty()).then(|| &open[random_below(open.len())]);
+        chosen
+            .inspect(|pipes| pipes.iter().for_each(|pipe| pipe.reset()))
+            .is_some()
+    }
+
+    fn announce(&self, machine: usize) {
+        let machines = self.machines.borrow();
+        let pipes = machines[machine]
+            .connections
+            .iter()
+            .flat_map(|it| [&it.1, &it.2]);
+        pipes
+            .filter_map(Weak::upgrade)
+            .for_each(|pipe| pipe.announce());
+    }
+
+    fn blocked(&self, machine: usize, port: u16) -> Arc<AtomicBool> {
+        Arc::clone(
+            self.machines.borrow_mut()[machine]
+                .blocked
+                .entry(port)
+                .or_default(),
+        )
+    }
+
+    pub(crate) fn is_own(&self, address: IpAddr) -> bool {
+        self.machine_at(address) == Some(simulation::machine())
     }
 
     /// Sets the delay of one direction.
@@ -287,6 +366,7 @@ impl Network {
             .machine_at(address.ip())
             .ok_or(ErrorKind::HostUnreachable)?;
         let paths = [self.path(from, to), self.path(to, from)];
+        let is_blocked = self.blocked(to, address.port());
         let mut pause = paths.iter().map(|path| lock(path).draw_delay()).sum();
         loop {
             if token.wait_deadline(deadline.min(now() + pause)) {
@@ -294,6 +374,7 @@ impl Network {
             } else if deadline <= now() {
                 return Err(ErrorKind::TimedOut.into());
             } else if !self.machines.borrow()[to].is_down
+                && !is_blocked.load(Relaxed)
                 && paths.iter().all(|path| !lock(path).is_cut)
             {
                 break;
@@ -311,17 +392,18 @@ impl Network {
             (
                 Arc::new(Pipe {
                     path,
+                    is_blocked: Arc::clone(&is_blocked),
+                    reader: AtomicUsize::new(0),
                     chunks,
                     written,
                 }),
                 arrivals,
             )
         });
-        for (machine, pipe) in [(from, &there), (to, &back)] {
-            machines[machine]
-                .outgoing
-                .retain(|it| it.strong_count() > 0);
-            machines[machine].outgoing.push(Arc::downgrade(pipe));
+        for (machine, other, out, into) in [(from, to, &there, &back), (to, from, &back, &there)] {
+            let connections = &mut machines[machine].connections;
+            connections.retain(|it| it.1.strong_count() > 0);
+            connections.push((other, Arc::downgrade(out), Arc::downgrade(into)));
         }
         let source = if address.ip().is_loopback() {
             address.ip()

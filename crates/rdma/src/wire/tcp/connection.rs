@@ -5,16 +5,24 @@ use std::collections::VecDeque;
 
 use rustix::io::Errno;
 
-use super::frame::{self, Frame, RemoteAddress, Unparsed};
-use super::windows::Windows;
-use crate::wire::{LinkId, Sink, Socket, TRANSFER_BYTES, Transfer};
-use crate::{Error, Result};
+use super::frame::{self, Frame, Unparsed};
+use crate::types::{Error, Result};
+use crate::wire::{LinkId, RemoteAddress, Sink, Socket, TRANSFER_BYTES, Transfer, Windows};
 
 /// Our writes and the answers to the peer's reads, with room for packets. More means that the peer
 /// asks and does not listen.
 const MOST_UNSENT: usize = 3 * TRANSFER_BYTES;
 /// Of each buffer, while the link is idle.
 const KEPT_BYTES: usize = 16 << 10;
+
+/// What a posted transfer waits for.
+enum Awaited {
+    /// Bytes, which go here.
+    Read(*mut [u8]),
+    Write,
+    /// An answer that nobody wants any more.
+    Forsaken,
+}
 
 #[derive(Default)]
 pub(crate) struct Connection {
@@ -29,8 +37,7 @@ pub(crate) struct Connection {
     position: u64,
     /// The positions at which the posted packets end.
     packet_ends: VecDeque<u64>,
-    /// For each posted transfer, where a read's bytes go.
-    awaited: VecDeque<Option<*mut [u8]>>,
+    awaited: VecDeque<Awaited>,
     was_used: bool,
     pub(crate) is_dirty: bool,
     pub(crate) waits_for_room: bool,
@@ -71,7 +78,19 @@ impl Connection {
             false => Frame::Write(place, unsafe { &*local }),
         };
         frame.write(&mut self.output);
-        self.awaited.push_back(is_read.then_some(local));
+        self.awaited.push_back(if is_read {
+            Awaited::Read(local)
+        } else {
+            Awaited::Write
+        });
+    }
+
+    /// A write's bytes were copied when it was posted, so only a read's memory is still in use.
+    pub(crate) fn forsake(&mut self, index: usize) -> bool {
+        self.awaited
+            .get_mut(index)
+            .map(|awaited| *awaited = Awaited::Forsaken)
+            .is_some()
     }
 
     /// A failure is left for `receive` to find, after whatever the peer sent before it.
@@ -107,10 +126,10 @@ impl Connection {
         };
         let (front, room) = scratch.split_at_mut(self.leftover.len());
         let count = match socket.recv(room) {
-            Ok(0) => return Err(Error::down("it closed the connection")),
+            Ok(0) => return Err(Error::hung_up("it closed the connection")),
             Ok(count) => count,
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
-            Err(errno) => return Err(Error::down(errno)),
+            Err(errno) => return Err(Error::hung_up(errno)),
         };
         front.copy_from_slice(&self.leftover);
         let mut input = &scratch[..self.leftover.len() + count];
@@ -169,9 +188,11 @@ impl Connection {
 
     fn finish(&mut self, bytes: Option<&[u8]>) -> Result<()> {
         match (self.awaited.pop_front(), bytes) {
-            (Some(_), None) | (Some(None), Some([])) => Ok(()),
-            (Some(Some(local)), Some(bytes)) if local.len() == bytes.len() => {
-                // SAFETY: the read was posted, and the sink has not yet heard of its end.
+            (Some(_), None) | (Some(Awaited::Write), Some([])) | (Some(Awaited::Forsaken), _) => {
+                Ok(())
+            }
+            (Some(Awaited::Read(local)), Some(bytes)) if local.len() == bytes.len() => {
+                // SAFETY: the read was posted and not forsaken, and the sink has not yet heard of its end.
                 unsafe { &mut *local }.copy_from_slice(bytes);
                 Ok(())
             }

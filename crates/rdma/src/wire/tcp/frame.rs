@@ -4,15 +4,9 @@
 //! a 64-bit address. All but a read then have that many bytes. Numbers are little-endian. Each read
 //! and write is answered by one `Done` or `Refused`, in order.
 
-use crate::wire::PACKET_BYTES;
+use crate::wire::{PACKET_BYTES, RemoteAddress};
 
 pub(crate) const LONGEST_TRANSFER: usize = 64 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RemoteAddress {
-    pub(crate) key: u32,
-    pub(crate) address: u64,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {

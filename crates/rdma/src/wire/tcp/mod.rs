@@ -3,7 +3,6 @@
 
 pub(super) mod connection;
 pub(crate) mod frame;
-pub(super) mod windows;
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,11 +16,13 @@ use rmi_runtime::raw::simulation::is_simulated;
 use rmi_runtime::raw::waiting::now;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use windows::Windows;
 
 use super::sim::SimulatedWire;
-use super::{Endpoint, Fabric, LinkId, Sink, Socket, Transfer, Window, Wire, vacancy};
-use crate::{Access, Error, Result, Transport};
+use super::{
+    Aiming, Endpoint, Fabric, LinkId, Opened, Sink, Socket, Transfer, Window, Windows, Wire,
+    vacancy,
+};
+use crate::types::{Access, Error, ReceiveSlots, Result, Transport};
 
 /// Invariant 8.
 const LINKS_PER_TURN: usize = 16;
@@ -37,8 +38,7 @@ const MOST_EMPTY_POLLS: u32 = 1024;
 const SCAN_PERIOD: u32 = 4;
 const DOORBELL: u64 = u64::MAX;
 
-#[derive(Default)]
-pub(super) struct TcpFabric(Arc<Windows>);
+pub(super) struct TcpFabric(pub(super) Arc<Windows>, pub(super) ReceiveSlots);
 
 impl Fabric for TcpFabric {
     fn transport(&self) -> Transport {
@@ -47,7 +47,7 @@ impl Fabric for TcpFabric {
 
     fn new_wire(&self, doorbell: Option<BorrowedFd<'_>>) -> Result<Box<dyn Wire>> {
         if is_simulated() {
-            return Ok(Box::new(SimulatedWire::new(Arc::clone(&self.0))));
+            return Ok(Box::new(SimulatedWire::new(Arc::clone(&self.0), self.1)));
         }
         let failed =
             |errno| Error::unavailable(format!("could not make an epoll instance: {errno}"));
@@ -63,6 +63,7 @@ impl Fabric for TcpFabric {
         }
         Ok(Box::new(TcpWire {
             windows: Arc::clone(&self.0),
+            slots: self.1,
             epoll,
             events: Vec::with_capacity(LINKS_PER_TURN),
             scratch: vec![0; BYTES_PER_READ].into(),
@@ -79,18 +80,13 @@ impl Fabric for TcpFabric {
         }))
     }
 
-    unsafe fn expose(
-        &self,
-        bytes: *mut [u8],
-        address: u64,
-        access: Access,
-    ) -> Result<Box<dyn Window>> {
-        // SAFETY: passed on from the caller.
-        Ok(Box::new(unsafe { self.0.open(bytes, address, access) }))
+    unsafe fn expose(&self, _: *mut [u8], _: Access) -> Result<Option<Box<dyn Window>>> {
+        Ok(None)
     }
 }
 
 struct TcpWire {
+    slots: ReceiveSlots,
     windows: Arc<Windows>,
     /// Level-triggered.
     epoll: OwnedFd,
@@ -198,14 +194,14 @@ impl TcpWire {
 }
 
 impl Wire for TcpWire {
-    fn open(&mut self, _: u8, _: IpAddr) -> Result<(LinkId, Endpoint)> {
+    fn open(&mut self, _: u8, _: IpAddr) -> Result<Opened> {
         let link = vacancy(&mut self.links);
         self.links[link] = Some(Connection::default());
-        Ok((link, Endpoint::default()))
+        Ok(Opened::socket(link, self.slots))
     }
 
-    fn aim(&mut self, _: LinkId, _: &Endpoint, _: Duration) -> Result<()> {
-        Ok(())
+    fn aim(&mut self, _: LinkId, _: &Endpoint, _: Duration) -> Result<Aiming> {
+        Ok(Aiming::default())
     }
 
     fn start(&mut self, link: LinkId, socket: Socket) -> Result<()> {
@@ -220,6 +216,14 @@ impl Wire for TcpWire {
 
     fn longest_transfer(&self) -> usize {
         frame::LONGEST_TRANSFER
+    }
+
+    fn needs_credits(&self) -> bool {
+        false
+    }
+
+    fn forsake(&mut self, link: LinkId, index: usize) -> bool {
+        self.soil(link).forsake(index)
     }
 
     fn post_packet(&mut self, link: LinkId, header: &[u8], body: &[u8]) {

@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::pair::Pair;
 use super::sys;
-use crate::Error;
+use crate::types::Error;
 use crate::wire::{LinkId, Sink};
 
 pub(super) struct Request {
@@ -68,7 +68,7 @@ impl Batch {
                     continue;
                 };
                 let status = sys::rmi_post_send(
-                    pair.qp.as_ptr(),
+                    pair.raw,
                     std::mem::replace(&mut pair.chain, ptr::null_mut()),
                 );
                 if status != 0 {

@@ -4,22 +4,32 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::{io, slice};
 
 use rmi_io::raw::{Domain, Registrar};
 
+use super::events::Events;
 use super::gid::Gid;
 use super::sys::{self, Owned, check, failed, ibv_access_flags};
-use crate::control::lock;
-use crate::{Error, Result};
+use crate::types::{Error, Result, lock};
+use crate::wire::Endpoint;
 
 /// `IBV_QPF_GRH_REQUIRED`.
 const GRH_REQUIRED: u8 = 1;
+/// `IBV_DEVICE_MEM_WINDOW`.
+const HAS_WINDOWS: u32 = 1 << 17;
+/// The vendor ids that Soft-RoCE has had.
+const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+/// The bit of a partition key that makes a full member.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
 
 pub(super) struct Device {
     pub(super) name: String,
     pub(super) limits: sys::ibv_device_attr,
+    is_gone: AtomicBool,
     pub(super) pd: Owned<sys::ibv_pd>,
     pub(super) context: Owned<sys::ibv_context>,
 }
@@ -31,6 +41,14 @@ pub(super) struct PortState {
     pub(super) is_global: bool,
     pub(super) mtu: u16,
     pub(super) gids: Vec<Gid>,
+}
+
+impl PortState {
+    /// Whether a link that was made with `endpoint` can still use it.
+    pub(super) fn has_address_of(&self, endpoint: &Endpoint) -> bool {
+        let is_it = |gid: &Gid| (gid.index, gid.bytes) == (endpoint.gid_index, endpoint.gid);
+        self.lid == endpoint.lid && self.gids.iter().any(is_it)
+    }
 }
 
 /// Calls `f` with the name of each InfiniBand or RoCE device. iWARP cannot connect this way.
@@ -92,9 +110,43 @@ impl Device {
         Ok(Arc::new(Self {
             name: name.to_owned(),
             limits,
+            is_gone: AtomicBool::new(false),
             pd: pd.map_err(failed("make a protection domain"))?,
             context,
         }))
+    }
+
+    pub(super) fn has_windows(&self) -> bool {
+        self.limits.device_cap_flags & HAS_WINDOWS != 0 && self.limits.max_mw > 0
+    }
+
+    pub(super) fn is_software(&self) -> bool {
+        SOFTWARE_VENDORS.contains(&self.limits.vendor_id)
+    }
+
+    /// Whether it has failed for good, or has been removed.
+    pub(super) fn is_gone(&self) -> bool {
+        self.is_gone.load(Relaxed)
+    }
+
+    pub(super) fn note_gone(&self) {
+        if !self.is_gone.swap(true, Relaxed) {
+            tracing::warn!(
+                "the RDMA device {} has failed, or has been removed",
+                self.name
+            );
+        }
+    }
+
+    /// The port's partition keys, in the order of its table.
+    pub(super) fn partition_keys(&self, port: u8) -> impl Iterator<Item = u16> {
+        (0..self.limits.max_pkeys).map_while(move |index| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the call writes one key.
+            let status =
+                unsafe { sys::ibv_query_pkey(self.context.as_ptr(), port, index.into(), &mut key) };
+            (status == 0).then_some(u16::from_be(key))
+        })
     }
 
     /// Asked anew for each link, since addresses come and go.
@@ -143,14 +195,19 @@ impl Device {
         Ok(entries)
     }
 
+    /// `None` if the device has gone, so that the node can go on with its others.
+    ///
     /// # Safety
-    /// The bytes stay mapped until the result is dropped, and the device outlives it.
+    /// The device outlives the result, which gives no access once the bytes have been unmapped.
     pub(super) unsafe fn register(
         &self,
         bytes: *mut [u8],
         address: u64,
         rights: ibv_access_flags,
-    ) -> io::Result<Registration> {
+    ) -> io::Result<Option<Registration>> {
+        if self.is_gone() {
+            return Ok(None);
+        }
         // SAFETY: passed on from the caller.
         let region = unsafe {
             let region = sys::ibv_reg_mr_iova2(
@@ -162,19 +219,35 @@ impl Device {
             );
             Owned::new(region, sys::ibv_dereg_mr)
         };
-        region.map(Registration).map_err(|error| {
-            let (len, name, hint) = (bytes.len(), &self.name, sys::locked_memory_hint(&error));
-            io::Error::new(
-                error.kind(),
-                format!("{name} needs to lock another {len} bytes, and cannot: {error}{hint}"),
-            )
-        })
+        if region.as_ref().is_err_and(sys::means_gone) && self.port(1).is_err() {
+            self.note_gone();
+            return Ok(None);
+        }
+        region
+            .map(|region| Some(Registration(region)))
+            .map_err(|error| {
+                let (len, name, hint) = (bytes.len(), &self.name, sys::locked_memory_hint(&error));
+                io::Error::new(
+                    error.kind(),
+                    format!("{name} needs to lock another {len} bytes, and cannot: {error}{hint}"),
+                )
+            })
     }
 }
 
 pub(super) struct Registration(Owned<sys::ibv_mr>);
 
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.0.destroy_surely();
+    }
+}
+
 impl Registration {
+    pub(super) fn as_ptr(&self) -> *mut sys::ibv_mr {
+        self.0.as_ptr()
+    }
+
     /// The local key and the remote one.
     pub(super) fn keys(&self) -> (u32, u32) {
         // SAFETY: the region is alive, and its keys do not change.
@@ -202,6 +275,7 @@ impl Registrar for LocalRights {
                 ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
             )
         }?;
+        let Some(region) = region else { return Ok(0) };
         let (key, _) = region.keys();
         self.regions.insert((address, len, key), region);
         Ok(key.into())
@@ -215,6 +289,7 @@ impl Registrar for LocalRights {
 /// A device that knows all I/O memory. The nodes of a process share it.
 pub(super) struct Adapter {
     pub(super) domain: Domain,
+    pub(super) events: Events,
     pub(super) device: Arc<Device>,
 }
 
@@ -226,7 +301,7 @@ impl Adapter {
         if let Some(adapter) = all
             .iter()
             .filter_map(Weak::upgrade)
-            .find(|it| it.device.name == device.name)
+            .find(|it| it.device.name == device.name && !it.device.is_gone())
         {
             return Ok(adapter);
         }
@@ -235,6 +310,7 @@ impl Adapter {
             device: Arc::clone(device),
         };
         let adapter = Arc::new(Self {
+            events: Events::new(device)?,
             domain: Domain::attach(registrar).map_err(Error::unavailable)?,
             device: Arc::clone(device),
         });

@@ -1,21 +1,21 @@
-//! The ports of one node, and memory exposed on them.
+//! The ports of one node.
 #![allow(unsafe_code)]
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
-use smallvec::SmallVec;
-
 use super::VerbsWire;
-use super::device::{Adapter, Device, Registration};
+use super::binder::Binder;
+use super::device::{Adapter, Device, FULL_MEMBER};
+use super::exposing::Stock;
 use super::gid::{self, Gid};
-use super::sys::ibv_access_flags;
-use crate::builder::MOST_PORTS;
-use crate::control::lock;
-use crate::memory::Keys;
+use crate::types::{
+    Access, Error, MOST_PORTS, NodeBuilder, Port, ReceiveSlots, Result, Transport, lock,
+};
 use crate::wire::{Endpoint, Fabric, NoVerbs, Window, Wire};
-use crate::{Access, Error, NodeBuilder, Port, Result, Transport};
+
+const NO_ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::UNSPECIFIED);
 
 pub(super) struct OpenPort {
     pub(super) settings: Port,
@@ -24,10 +24,80 @@ pub(super) struct OpenPort {
 }
 
 pub(super) struct Ports {
+    /// By reactor. They are dropped before their devices.
+    pub(super) stocks: Vec<Mutex<Stock>>,
     pub(super) all: Vec<OpenPort>,
     /// Whether the user chose them, in which case path `i` has port `i`.
     are_named: bool,
-    pub(super) receive_slots: usize,
+    pub(super) receive_slots: ReceiveSlots,
+}
+
+impl OpenPort {
+    /// The index and the value of the partition key. A full membership is preferred.
+    pub(super) fn partition(&self) -> Result<(u16, u16)> {
+        let Port {
+            device,
+            number,
+            partition_key,
+            ..
+        } = &self.settings;
+        let table = || (0..).zip(self.adapter.device.partition_keys(*number));
+        let found = match partition_key {
+            None => table().next(),
+            Some(wanted) => [wanted | FULL_MEMBER, wanted & !FULL_MEMBER]
+                .into_iter()
+                .find_map(|wanted| {
+                    table().find(|&(_, key)| key == wanted && key & !FULL_MEMBER != 0)
+                }),
+        };
+        found.ok_or_else(|| {
+            let wanted = partition_key.map_or(String::new(), |key| format!(" {key:#06x}"));
+            let present = Vec::from_iter(
+                table()
+                    .map(|(_, key)| key)
+                    .filter(|key| key & !FULL_MEMBER != 0),
+            );
+            Error::unavailable(format!(
+                "port {number} of {device} has no partition key{wanted}; it has {present:04x?}"
+            ))
+        })
+    }
+
+    /// The port's part of a new queue pair's endpoint, and its GID.
+    fn locate(&self, index: usize, local: IpAddr) -> Result<(Endpoint, Gid)> {
+        let Port {
+            device,
+            number,
+            service_level,
+            ..
+        } = &self.settings;
+        let state = (!self.adapter.device.is_gone()).then(|| self.adapter.device.port(*number));
+        let Some(state) = state.and_then(Result::ok).filter(|it| it.is_active) else {
+            return Err(Error::down(format!(
+                "port {number} of {device} is not active"
+            )));
+        };
+        let gid = choose_gid(&self.settings, &state.gids, local)?;
+        let endpoint = Endpoint {
+            port: index as u8,
+            lid: state.lid,
+            is_global: state.is_global,
+            gid: gid.bytes,
+            gid_index: gid.index,
+            mtu: state.mtu,
+            service_level: *service_level,
+            ..Endpoint::default()
+        };
+        Ok((endpoint, gid))
+    }
+
+    /// Without one, exposures are registered one by one.
+    fn binder(&self) -> Option<Binder> {
+        let make = || Binder::new(self, self.locate(0, NO_ADDRESS)?.0);
+        let made = self.adapter.device.has_windows().then(make)?;
+        made.inspect_err(|why| tracing::debug!("using no memory windows: {why}"))
+            .ok()
+    }
 }
 
 fn has_address(device: &Device, port: &Port, ip: IpAddr) -> bool {
@@ -76,13 +146,14 @@ fn discover(listening: &[SocketAddr]) -> Result<Vec<(Arc<Device>, Port)>, NoVerb
 pub(in crate::wire) fn open(
     settings: &NodeBuilder,
     listening: &[SocketAddr],
+    reactors: usize,
 ) -> Result<Box<dyn Fabric>, NoVerbs> {
     let are_named = !settings.ports.is_empty();
     let open_named = |port: &Port| {
         let device = Device::open(&port.device)?;
         let state = device.port(port.number)?;
         if port.gid_index.is_some() {
-            choose_gid(port, &state.gids, IpAddr::from([0; 4]))?;
+            choose_gid(port, &state.gids, NO_ADDRESS)?;
         }
         Ok((device, port.clone()))
     };
@@ -96,18 +167,26 @@ pub(in crate::wire) fn open(
         false => discover(listening)?,
     };
     let attach = |(device, settings)| {
-        Ok(OpenPort {
+        let port = OpenPort {
             adapter: Adapter::of(&device)?,
             settings,
             logged: Mutex::default(),
-        })
+        };
+        port.settings
+            .partition_key
+            .map(|_| port.partition())
+            .transpose()?;
+        Ok(port)
     };
     let all = ports
         .into_iter()
         .map(attach)
-        .collect::<Result<_>>()
+        .collect::<Result<Vec<_>>>()
         .map_err(NoVerbs::Failed)?;
+    let stock = |_| Mutex::new(Stock::new(all.iter().map(OpenPort::binder).collect()));
+    let stocks = (0..reactors).map(stock).collect();
     Ok(Box::new(Arc::new(Ports {
+        stocks,
         all,
         are_named,
         receive_slots: settings.receive_slots,
@@ -141,18 +220,11 @@ impl Ports {
             .flatten()
             .unwrap_or(usize::from(path) % self.all.len());
         let OpenPort {
-            settings,
-            adapter,
+            settings: Port { device, number, .. },
             logged,
+            ..
         } = &self.all[index];
-        let (state, Port { device, number, .. }) =
-            (adapter.device.port(settings.number)?, settings);
-        if !state.is_active {
-            return Err(Error::down(format!(
-                "port {number} of {device} is not active"
-            )));
-        }
-        let gid = choose_gid(settings, &state.gids, local)?;
+        let (state, gid) = self.all[index].locate(index, local)?;
         let mut logged = lock(logged);
         if !logged.contains(&gid) {
             logged.push(gid);
@@ -170,27 +242,7 @@ impl Ports {
                 state.mtu
             );
         }
-        Ok(Endpoint {
-            port: index as u8,
-            lid: state.lid,
-            is_global: state.is_global,
-            gid: gid.bytes,
-            gid_index: gid.index,
-            mtu: state.mtu,
-            ..Endpoint::default()
-        })
-    }
-}
-
-struct Exposed {
-    /// By port. They are dropped before their devices.
-    regions: SmallVec<[Registration; 2]>,
-    _ports: Arc<Ports>,
-}
-
-impl Window for Exposed {
-    fn keys(&self) -> Keys {
-        self.regions.iter().map(|region| region.keys().1).collect()
+        Ok(state)
     }
 }
 
@@ -203,34 +255,8 @@ impl Fabric for Arc<Ports> {
         Ok(Box::new(VerbsWire::new(self, doorbell)?))
     }
 
-    /// Each exposure is a memory region, since only deregistering is sure to wait for an access
-    /// that has begun.
-    unsafe fn expose(
-        &self,
-        bytes: *mut [u8],
-        address: u64,
-        access: Access,
-    ) -> Result<Box<dyn Window>> {
-        let read = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        let write =
-            ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
-        let rights = match access {
-            Access::Read => read,
-            Access::Write => write,
-            Access::ReadWrite => read | write,
-        };
-        // SAFETY: passed on from the caller, and the window holds the devices.
-        let register =
-            |port: &OpenPort| unsafe { port.adapter.device.register(bytes, address, rights) };
-        let regions = self
-            .all
-            .iter()
-            .map(register)
-            .collect::<Result<_, _>>()
-            .map_err(Error::unavailable)?;
-        Ok(Box::new(Exposed {
-            regions,
-            _ports: Arc::clone(self),
-        }))
+    unsafe fn expose(&self, bytes: *mut [u8], access: Access) -> Result<Option<Box<dyn Window>>> {
+        // SAFETY: passed on from the caller.
+        unsafe { Ports::expose(self, bytes, access) }.map(Some)
     }
 }

@@ -5,10 +5,15 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod binder;
 mod device;
+mod events;
+mod exposing;
 mod fabric;
 mod gid;
+mod health;
 mod pair;
+mod qp;
 mod queues;
 mod sys;
 
@@ -21,17 +26,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use batch::{Batch, Request};
+use events::Subscription;
 use fabric::Ports;
 pub(super) use fabric::open;
-use pair::{MOST_INLINE, Pair, Posted};
+use pair::{Pair, Posted};
 use queues::{Queues, RECEIVE};
 use rmi_io::IoBuf;
 use rmi_io::raw::{Region, origin};
 use rustix::event::{Timespec, epoll};
 use sys::{ibv_wc_status, ibv_wr_opcode};
 
-use super::{Endpoint, LinkId, PACKET_BYTES, Sink, Socket, Transfer, Wire, vacancy};
-use crate::{Error, Result};
+use super::{
+    Aiming, Endpoint, LinkId, Opened, PACKET_BYTES, Sink, Socket, Transfer, Wire, vacancy,
+};
+use crate::types::{Error, Result};
 
 /// For each port (invariant 8).
 const COMPLETIONS_PER_TURN: usize = 64;
@@ -41,11 +49,13 @@ const LONGEST_TRANSFER: usize = 1 << 20;
 struct VerbsWire {
     /// Before `queues`, which they depend on.
     pairs: Vec<Option<Pair>>,
+    /// By pool.
+    queues: Vec<Option<Queues>>,
     /// By port.
-    queues: Vec<Queues>,
+    subscriptions: Vec<Subscription>,
     ports: Arc<Ports>,
-    /// By port and queue pair number, which is all that a receive tells.
-    links: BTreeMap<(u8, u32), LinkId>,
+    /// By pool and queue pair number, which is all that a receive tells.
+    links: BTreeMap<(usize, u32), LinkId>,
     batch: Batch,
     failures: Vec<(LinkId, Error)>,
     /// Links whose sockets have ended. They break once the messages before that have been taken.
@@ -68,41 +78,73 @@ fn error_of(status: ibv_wc_status::Type) -> Error {
 
 impl VerbsWire {
     fn new(ports: &Arc<Ports>, doorbell: Option<BorrowedFd<'_>>) -> Result<Self> {
-        let queues = ports
-            .all
-            .iter()
-            .map(|port| Queues::new(&port.adapter, ports.receive_slots));
-        let queues = queues.collect::<Result<Vec<_>>>().map_err(|error| {
-            let reactors =
-                rmi_runtime::Handle::try_current().map_or(1, |runtime| runtime.reactors());
-            let bytes = reactors
-                * ports.all.len()
-                * (ports.receive_slots * PACKET_BYTES).next_power_of_two();
-            error.within(format_args!(
-                "could not make the queues, whose slots take {bytes} bytes of locked memory in all"
-            ))
-        })?;
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::unavailable)?;
-        for fd in queues.iter().map(Queues::channel).chain(doorbell) {
-            epoll::add(
-                &epoll,
-                fd,
-                epoll::EventData::new_u64(NO_LINK),
-                epoll::EventFlags::IN,
-            )
-            .map_err(Error::unavailable)?;
-        }
-        Ok(Self {
+        let mut wire = Self {
             pairs: Vec::new(),
-            queues,
+            queues: Vec::new(),
+            subscriptions: ports
+                .all
+                .iter()
+                .map(|it| it.adapter.events.subscribe())
+                .collect(),
             ports: Arc::clone(ports),
             links: BTreeMap::new(),
             batch: Batch::default(),
             failures: Vec::new(),
             hung_up: Vec::new(),
             completions: vec![sys::ibv_wc::default(); COMPLETIONS_PER_TURN].into(),
-            epoll,
-        })
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::unavailable)?,
+        };
+        doorbell.map_or(Ok(()), |fd| wire.watch(fd, NO_LINK))?;
+        for port in 0..ports.all.len() {
+            wire.add_pool(port).map_err(|error| {
+                let each = (ports.receive_slots.per_pool * PACKET_BYTES).next_power_of_two();
+                let bytes = ports.stocks.len() * ports.all.len() * each;
+                error.within(format_args!(
+                    "could not make the queues, whose slots take {bytes} bytes of locked memory in all"
+                ))
+            })?;
+        }
+        Ok(wire)
+    }
+
+    fn watch(&self, fd: BorrowedFd<'_>, link: u64) -> Result<()> {
+        epoll::add(
+            &self.epoll,
+            fd,
+            epoll::EventData::new_u64(link),
+            epoll::EventFlags::IN,
+        )
+        .map_err(Error::unavailable)
+    }
+
+    fn add_pool(&mut self, port: usize) -> Result<usize> {
+        let queues = Queues::new(
+            &self.ports.all[port].adapter,
+            port,
+            self.ports.receive_slots.per_pool,
+        )?;
+        self.watch(queues.channel(), NO_LINK)?;
+        let pool = vacancy(&mut self.queues);
+        self.queues[pool] = Some(queues);
+        Ok(pool)
+    }
+
+    /// A pool of `port` that has room for a link. One that has failed is replaced.
+    fn choose_pool(&mut self, port: usize) -> Result<usize> {
+        let slots = self.ports.receive_slots;
+        let sound = || {
+            let pools = self
+                .queues
+                .iter()
+                .enumerate()
+                .filter_map(|(pool, it)| Some((pool, it.as_ref()?)));
+            pools.filter(|(_, it)| it.port == port && !it.has_failed)
+        };
+        match sound().find(|(_, it)| it.links < slots.links_per_pool()) {
+            Some((pool, _)) => Ok(pool),
+            None if slots.may_grow || sound().next().is_none() => self.add_pool(port),
+            None => Err(slots.exhausted()),
+        }
     }
 
     fn pair(&mut self, link: LinkId) -> &mut Pair {
@@ -198,35 +240,29 @@ fn complete(pairs: &mut [Option<Pair>], completion: &sys::ibv_wc, sink: &mut dyn
 }
 
 impl Wire for VerbsWire {
-    fn open(&mut self, path: u8, local: IpAddr) -> Result<(LinkId, Endpoint)> {
+    fn open(&mut self, path: u8, local: IpAddr) -> Result<Opened> {
         let located = self.ports.locate(path, local)?;
-        let port = usize::from(located.port);
-        let pair = Pair::new(&self.queues[port], &self.ports.all[port].settings, located)?;
+        let pool = self.choose_pool(located.port.into())?;
+        let queues = self.queues[pool].as_mut().expect("the pool was just found");
+        // SAFETY: a pool is dropped only when it has no links, and the wire drops its pairs first.
+        let pair = unsafe { Pair::new(queues, pool, &self.ports.all[queues.port], located) }?;
+        queues.links += 1;
         let (link, endpoint) = (vacancy(&mut self.pairs), pair.endpoint);
-        self.links
-            .insert((endpoint.port, endpoint.queue_pair), link);
+        self.links.insert((pool, endpoint.queue_pair), link);
         self.pairs[link] = Some(pair);
-        Ok((link, endpoint))
+        Ok(Opened {
+            link,
+            endpoint,
+            pool,
+        })
     }
 
-    fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<()> {
-        let ports = Arc::clone(&self.ports);
-        let pair = self.pair(link);
-        pair.aim(
-            &ports.all[usize::from(pair.endpoint.port)].settings,
-            theirs,
-            timeout,
-        )
+    fn aim(&mut self, link: LinkId, theirs: &Endpoint, timeout: Duration) -> Result<Aiming> {
+        Ok(self.pair(link).aim(*theirs, timeout))
     }
 
     fn start(&mut self, link: LinkId, socket: Socket) -> Result<()> {
-        epoll::add(
-            &self.epoll,
-            &socket,
-            epoll::EventData::new_u64(link as u64),
-            epoll::EventFlags::IN,
-        )
-        .map_err(Error::unavailable)?;
+        self.watch(socket.as_fd(), link as u64)?;
         self.pair(link).socket = Some(socket);
         Ok(())
     }
@@ -234,7 +270,7 @@ impl Wire for VerbsWire {
     #[inline]
     fn local_key(&mut self, link: LinkId, bytes: &[u8], origin: Option<&Region>) -> Option<u32> {
         let port = usize::from(self.pair(link).endpoint.port);
-        let domain = &self.queues[port].adapter.domain;
+        let domain = &self.ports.all[port].adapter.domain;
         origin
             .map_or_else(|| domain.find_key(bytes), |region| region.key(domain))
             .map(|key| key as u32)
@@ -242,6 +278,14 @@ impl Wire for VerbsWire {
 
     fn longest_transfer(&self) -> usize {
         LONGEST_TRANSFER
+    }
+
+    fn needs_credits(&self) -> bool {
+        true
+    }
+
+    fn forsake(&mut self, _: LinkId, _: usize) -> bool {
+        false
     }
 
     fn post_packet(&mut self, link: LinkId, header: &[u8], body: &[u8]) {
@@ -253,7 +297,7 @@ impl Wire for VerbsWire {
             length: (header.len() + body.len()) as u32,
             ..Default::default()
         };
-        if element.length as usize <= self.pair(link).most_inline.min(MOST_INLINE) {
+        if element.length as usize <= self.pair(link).most_inline {
             let start = self.batch.keep_inline(header, body);
             work.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
             return self.push(link, Posted::Packet(None), work, element, Some(start));
@@ -314,7 +358,8 @@ impl Wire for VerbsWire {
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let (mut has_worked, mut is_drained) = (false, true);
-        for (port, queues) in (0u8..).zip(&mut self.queues) {
+        for (pool, queues) in self.queues.iter_mut().enumerate() {
+            let Some(queues) = queues else { continue };
             let polled = match queues.poll(&mut self.completions) {
                 Ok([]) => continue,
                 polled => polled,
@@ -330,7 +375,7 @@ impl Wire for VerbsWire {
                 }
                 let slot = (completion.wr_id() & !RECEIVE) as usize;
                 match (
-                    self.links.get(&(port, completion.qp_num)),
+                    self.links.get(&(pool, completion.qp_num)),
                     completion.error(),
                 ) {
                     (Some(&link), None) => {
@@ -343,13 +388,14 @@ impl Wire for VerbsWire {
                 queues.free_slot(slot);
             }
             if let Err(why) = polled.and_then(|_| queues.post_free_slots()) {
+                queues.has_failed = true;
                 self.links
-                    .range((port, 0)..=(port, u32::MAX))
+                    .range((pool, 0)..=(pool, u32::MAX))
                     .for_each(|(_, &link)| sink.broke(link, why.clone()));
             }
         }
         while let Some(link) = self.hung_up.pop_if(|_| is_drained) {
-            sink.broke(link, Error::down("it closed the connection"));
+            sink.broke(link, Error::hung_up("it closed the connection"));
         }
         has_worked
     }
@@ -367,14 +413,20 @@ impl Wire for VerbsWire {
 
     fn tick(&mut self, sink: &mut dyn Sink) {
         self.look_for_hang_ups();
+        self.hear_adapters(sink);
         for link in 0..self.pairs.len() {
             if let Some(pair) = self.pairs[link].take_if(Pair::tick) {
-                self.links
-                    .remove(&(pair.endpoint.port, pair.endpoint.queue_pair));
+                self.links.remove(&(pair.pool, pair.endpoint.queue_pair));
+                self.queues[pair.pool]
+                    .iter_mut()
+                    .for_each(|it| it.links -= 1);
                 self.batch.forget(link);
                 drop(pair);
                 sink.released(link);
             }
+        }
+        for queues in &mut self.queues {
+            queues.take_if(|it| it.has_failed && it.links == 0);
         }
     }
 
@@ -384,6 +436,7 @@ impl Wire for VerbsWire {
             self.batch.is_empty() && self.failures.is_empty() && self.hung_up.is_empty();
         self.queues
             .iter_mut()
+            .flatten()
             .fold(is_flushed, |may_sleep, queues| {
                 queues.prepare_to_sleep() && may_sleep
             })

@@ -1,23 +1,18 @@
-//! A queue pair, and its way through the states.
+//! A link's queue pair, with what it has posted, from its making until it has been destroyed.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rmi_io::IoBuf;
 
+use super::fabric::OpenPort;
+use super::qp::QueuePair;
 use super::queues::{Queues, SEND_DEPTH};
-use super::sys::{
-    self, Owned, check, failed, ibv_access_flags, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
-};
-use crate::control::random;
-use crate::wire::Endpoint;
-use crate::wire::Socket;
-use crate::{Error, Port, Result};
-
-pub(super) const MOST_INLINE: usize = 192;
-const MOST_READS: i32 = 16;
-const RETRIES: u8 = 7;
+use super::sys;
+use crate::types::{Error, Result, lock};
+use crate::wire::{Aiming, Endpoint, Socket};
 
 pub(super) enum Posted {
     /// With the copy that the adapter reads, unless it went inline.
@@ -26,11 +21,15 @@ pub(super) enum Posted {
 }
 
 pub(super) struct Pair {
-    /// First, so that it is destroyed before the copies in `posted` are reused.
-    pub(super) qp: Owned<sys::ibv_qp>,
+    /// A helper thread holds the lock while it aims the pair. `None` once it has been destroyed.
+    qp: Arc<Mutex<Option<QueuePair>>>,
+    /// The same, for posting.
+    pub(super) raw: *mut sys::ibv_qp,
     pub(super) endpoint: Endpoint,
+    pub(super) partition: (u16, u16),
+    /// Which of the wire's queues it uses.
+    pub(super) pool: usize,
     pub(super) most_inline: usize,
-    most_reads_out: u8,
     pub(super) posted: VecDeque<Posted>,
     /// The sequence number of the oldest of those.
     pub(super) oldest: u32,
@@ -39,189 +38,87 @@ pub(super) struct Pair {
     /// The handshake's. It carries nothing, but its end tells the other side at once that this pair
     /// has been closed, or its process has died.
     pub(super) socket: Option<Socket>,
-    pub(super) ticks_since_close: Option<u32>,
+    is_closed: bool,
+    ticks_since_stop: Option<u32>,
 }
 
 impl Pair {
-    /// The pair must be dropped before `queues`.
-    pub(super) fn new(queues: &Queues, port: &Port, mut endpoint: Endpoint) -> Result<Self> {
-        // No query tells the most that can go inline, and a pair that asks for more is refused.
-        let create = |max_inline_data: usize| {
-            let cap = sys::ibv_qp_cap {
-                max_send_wr: SEND_DEPTH as u32,
-                max_send_sge: 1,
-                max_inline_data: max_inline_data as u32,
-                ..Default::default()
-            };
-            let (cq, srq) = (queues.cq.as_ptr(), queues.srq.as_ptr());
-            let mut attributes = sys::ibv_qp_init_attr {
-                send_cq: cq,
-                recv_cq: cq,
-                srq,
-                cap,
-                qp_type: sys::ibv_qp_type::IBV_QPT_RC,
-                sq_sig_all: 1,
-                ..Default::default()
-            };
-            // SAFETY: the queues are alive, and the wire drops its pairs before them.
-            let qp = unsafe {
-                Owned::new(
-                    sys::ibv_create_qp(queues.pd(), &mut attributes),
-                    sys::ibv_destroy_qp,
-                )
-            };
-            qp.map(|qp| (qp, max_inline_data))
-        };
-        let (qp, most_inline) = create(MOST_INLINE)
-            .or_else(|_| create(64))
-            .or_else(|_| create(0))
-            .map_err(failed("make a queue pair"))?;
-        let limits = &queues.adapter.device.limits;
-        // SAFETY: the pair is alive.
-        endpoint.queue_pair = unsafe { (*qp.as_ptr()).qp_num };
-        endpoint.first_sequence = u32::from_le_bytes(random()?) >> 8;
-        endpoint.reads = limits.max_qp_rd_atom.min(MOST_READS) as u8;
-        let pair = Self {
-            qp,
-            endpoint,
-            most_inline,
-            most_reads_out: limits.max_qp_init_rd_atom.min(MOST_READS) as u8,
+    /// # Safety
+    /// The pair is dropped before `queues`.
+    pub(super) unsafe fn new(
+        queues: &Queues,
+        pool: usize,
+        port: &OpenPort,
+        located: Endpoint,
+    ) -> Result<Self> {
+        let parents = (queues.pd(), queues.cq.as_ptr(), queues.srq.as_ptr());
+        // SAFETY: passed on from the caller. This pair's drop destroys it, whoever else has the `Arc`.
+        let qp = unsafe { QueuePair::new(port, parents, SEND_DEPTH, located) }?;
+        Ok(Self {
+            raw: qp.as_ptr(),
+            endpoint: qp.endpoint,
+            partition: qp.partition,
+            pool,
+            most_inline: qp.most_inline,
+            qp: Arc::new(Mutex::new(Some(qp))),
             posted: VecDeque::with_capacity(SEND_DEPTH),
             oldest: 0,
             chain: std::ptr::null_mut(),
             socket: None,
-            ticks_since_close: None,
-        };
-        // These only let the rights of each region count.
-        let rights =
-            ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
-        let attributes = sys::ibv_qp_attr {
-            qp_state: State::IBV_QPS_INIT,
-            port_num: port.number,
-            qp_access_flags: rights.0,
-            ..Default::default()
-        };
-        pair.modify(
-            attributes,
-            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
-            "put a queue pair on its port",
-        )?;
-        Ok(pair)
+            is_closed: false,
+            ticks_since_stop: None,
+        })
     }
 
-    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: Mask, action: &str) -> Result<()> {
-        // SAFETY: the pair is alive, and the attributes are only read.
-        check(
-            unsafe {
-                sys::ibv_modify_qp(
-                    self.qp.as_ptr(),
-                    &mut attributes,
-                    (mask | Mask::IBV_QP_STATE).0 as i32,
-                )
-            },
-            action,
-        )
+    pub(super) fn aim(&self, theirs: Endpoint, timeout: Duration) -> Aiming {
+        let qp = Arc::clone(&self.qp);
+        Aiming(Some(Box::new(move || {
+            lock(&qp)
+                .as_ref()
+                .ok_or_else(Error::closed)?
+                .aim(&theirs, timeout)
+        })))
     }
 
-    pub(super) fn aim(&self, port: &Port, theirs: &Endpoint, timeout: Duration) -> Result<()> {
-        let (ours, mtu) = (&self.endpoint, self.endpoint.mtu.min(theirs.mtu));
-        if !mtu.is_power_of_two() || mtu < 256 || theirs.reads == 0 {
-            return Err(Error::refused(
-                "the peer's MTU or read depth is out of range",
-            ));
-        } else if (ours.lid == 0) != (theirs.lid == 0) {
-            return Err(Error::refused(
-                "one port is InfiniBand and the other Ethernet; name matching ports",
-            ));
-        }
-        let grh = sys::ibv_global_route {
-            dgid: sys::ibv_gid { raw: theirs.gid },
-            sgid_index: ours.gid_index,
-            hop_limit: 64,
-            traffic_class: port.traffic_class,
-            flow_label: 0,
-        };
-        let ready_to_receive = sys::ibv_qp_attr {
-            qp_state: State::IBV_QPS_RTR,
-            ah_attr: sys::ibv_ah_attr {
-                grh,
-                dlid: theirs.lid,
-                is_global: (ours.is_global || theirs.is_global).into(),
-                port_num: port.number,
-                ..Default::default()
-            },
-            path_mtu: mtu.ilog2() - 7,
-            dest_qp_num: theirs.queue_pair,
-            rq_psn: theirs.first_sequence,
-            max_dest_rd_atomic: ours.reads,
-            // 0.64 ms. Credits keep it from being needed.
-            min_rnr_timer: 12,
-            ..Default::default()
-        };
-        let mask = Mask::IBV_QP_AV
-            | Mask::IBV_QP_PATH_MTU
-            | Mask::IBV_QP_DEST_QPN
-            | Mask::IBV_QP_RQ_PSN
-            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
-            | Mask::IBV_QP_MIN_RNR_TIMER;
-        let [from, to] =
-            [ours.gid, theirs.gid].map(|gid| std::net::Ipv6Addr::from(gid).to_canonical());
-        self.modify(
-            ready_to_receive,
-            mask,
-            &format!(
-                "find a path from GID {} ({from}) to {to} with an MTU of {mtu}",
-                ours.gid_index
-            ),
-        )
-        // The kernel resolves the peer's address here, which fails when the peer cannot be reached.
-        .map_err(Error::down)?;
-        // Each try waits 4.096 µs times a power of two, and all of them fit in the timeout.
-        let units = timeout.as_nanos() / 4096 / u128::from(RETRIES + 1);
-        let ready_to_send = sys::ibv_qp_attr {
-            qp_state: State::IBV_QPS_RTS,
-            sq_psn: ours.first_sequence,
-            max_rd_atomic: self.most_reads_out.min(theirs.reads),
-            timeout: units.max(2).ilog2().min(20) as u8,
-            retry_cnt: RETRIES,
-            // 7 would mean for ever.
-            rnr_retry: 6,
-            ..Default::default()
-        };
-        let mask = Mask::IBV_QP_SQ_PSN
-            | Mask::IBV_QP_MAX_QP_RD_ATOMIC
-            | Mask::IBV_QP_TIMEOUT
-            | Mask::IBV_QP_RETRY_CNT
-            | Mask::IBV_QP_RNR_RETRY;
-        self.modify(
-            ready_to_send,
-            mask,
-            "set a queue pair's timeouts and read depth",
-        )
-    }
-
-    /// Has whatever is posted complete with an error.
+    /// Has whatever is posted complete with an error. One that is being aimed is stopped on a later tick.
     pub(super) fn close(&mut self) {
-        self.ticks_since_close = Some(0);
-        // If this fails, destroying the pair stops it a little later.
-        drop(self.modify(
-            sys::ibv_qp_attr {
-                qp_state: State::IBV_QPS_ERR,
-                ..Default::default()
-            },
-            Mask(0),
-            "stop a queue pair",
-        ));
+        self.is_closed = true;
+        if let Ok(qp) = self.qp.try_lock() {
+            // If this fails, destroying the pair stops it a little later.
+            drop(qp.as_ref().map(QueuePair::stop));
+            self.ticks_since_stop = Some(0);
+        }
     }
 
-    /// Says whether a closed pair can be destroyed. That would lose the completion of a receive that
+    /// Destroys a closed pair, and says whether it has. That would lose the completion of a receive that
     /// it had begun, and so a slot. The event that says when none is left is missing from Soft-RoCE,
-    /// so it waits a whole tick.
+    /// so it waits a whole tick. A destroy that fails is tried again, and its transfers wait.
     pub(super) fn tick(&mut self) -> bool {
-        let Some(ticks) = &mut self.ticks_since_close else {
+        let Some(ticks) = &mut self.ticks_since_stop else {
+            self.is_closed.then(|| self.close());
             return false;
         };
-        *ticks += 1;
-        *ticks >= if self.posted.is_empty() { 2 } else { 10 }
+        *ticks = ticks.saturating_add(1);
+        let is_due = *ticks >= if self.posted.is_empty() { 2 } else { 10 };
+        let Some(mut qp) = is_due.then(|| self.qp.try_lock().ok()).flatten() else {
+            return false;
+        };
+        match qp.as_mut().map(|it| it.qp.destroy()) {
+            Some(Err(error)) if ticks.is_power_of_two() => {
+                tracing::warn!("could not destroy a queue pair yet: {error}")
+            }
+            Some(Err(_)) => {}
+            _ => *qp = None,
+        }
+        qp.is_none()
+    }
+}
+
+/// Before the copies in `posted` are reused, and lent memory is handed back.
+impl Drop for Pair {
+    fn drop(&mut self) {
+        if let Some(mut pair) = lock(&self.qp).take() {
+            pair.qp.destroy_surely();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What one reactor has on one port: a completion queue, its channel, and a shared receive queue.
+//! A pool of one reactor on one port: a completion queue, its channel, and a shared receive queue.
 #![allow(unsafe_code)]
 
 use std::os::fd::BorrowedFd;
@@ -10,8 +10,8 @@ use rmi_io::raw::origin;
 
 use super::device::Adapter;
 use super::sys::{self, Owned, check, failed};
+use crate::types::{Error, Result};
 use crate::wire::{PACKET_BYTES, PACKET_DEPTH, TRANSFER_DEPTH};
-use crate::{Error, Result};
 
 /// Marks the request id of a receive, whose other bits are its slot.
 pub(super) const RECEIVE: u64 = 1 << 63;
@@ -31,11 +31,15 @@ pub(super) struct Queues {
     /// Slots that have been emptied and are to be posted.
     receives: Vec<(sys::ibv_recv_wr, sys::ibv_sge)>,
     is_armed: bool,
+    pub(super) port: usize,
+    pub(super) links: usize,
+    /// It then takes no link, and is dropped after its last.
+    pub(super) has_failed: bool,
     pub(super) adapter: Arc<Adapter>,
 }
 
 impl Queues {
-    pub(super) fn new(adapter: &Arc<Adapter>, slots: usize) -> Result<Self> {
+    pub(super) fn new(adapter: &Arc<Adapter>, port: usize, slots: usize) -> Result<Self> {
         let device = &adapter.device;
         // A completion queue that overflows is fatal, so it has room for everything at once.
         let entries = slots + slots / 4 * SEND_DEPTH;
@@ -126,6 +130,9 @@ impl Queues {
                 slots_key: slots_key.expect("every adapter knows an IoBuf") as u32,
                 receives: Vec::new(),
                 is_armed: false,
+                port,
+                links: 0,
+                has_failed: false,
                 adapter: Arc::clone(adapter),
             }
         };
@@ -145,6 +152,10 @@ impl Queues {
             .as_ref()
             .map_or(&self.adapter.device.pd, |(parent, _)| parent)
             .as_ptr()
+    }
+
+    pub(super) fn has_queue_at(&self, address: usize) -> bool {
+        self.cq.as_ptr().addr() == address || self.srq.as_ptr().addr() == address
     }
 
     pub(super) fn channel(&self) -> BorrowedFd<'_> {

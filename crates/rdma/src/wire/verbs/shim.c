@@ -57,3 +57,24 @@ struct ibv_cq *rmi_create_unlocked_cq(struct ibv_pd *parent, int entries,
 	struct ibv_cq_ex *cq = ibv_create_cq_ex(parent->context, &attributes);
 	return cq ? ibv_cq_ex_to_cq(cq) : NULL;
 }
+
+/* A window of type 1, which every queue pair of the protection domain can reach. */
+struct ibv_mw *rmi_alloc_mw(struct ibv_pd *pd)
+{
+	return ibv_alloc_mw(pd, IBV_MW_TYPE_1);
+}
+
+int rmi_dealloc_mw(struct ibv_mw *mw)
+{
+	return ibv_dealloc_mw(mw);
+}
+
+int rmi_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mr *mr, uint64_t address,
+		uint64_t length, unsigned int rights)
+{
+	struct ibv_mw_bind bind = {
+		.send_flags = IBV_SEND_SIGNALED,
+		.bind_info = {.mr = mr, .addr = address, .length = length, .mw_access_flags = rights},
+	};
+	return ibv_bind_mw(qp, mw, &bind);
+}

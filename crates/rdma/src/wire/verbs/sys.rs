@@ -4,10 +4,11 @@
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 pub(super) use ibverbs_sys::*;
 
-use crate::{Error, Result};
+use crate::types::{Error, Result};
 
 unsafe extern "C" {
     pub(super) fn rmi_post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr) -> c_int;
@@ -23,12 +24,23 @@ unsafe extern "C" {
         channel: *mut ibv_comp_channel,
         vector: c_int,
     ) -> *mut ibv_cq;
+    pub(super) fn rmi_alloc_mw(pd: *mut ibv_pd) -> *mut ibv_mw;
+    pub(super) fn rmi_dealloc_mw(mw: *mut ibv_mw) -> c_int;
+    pub(super) fn rmi_bind_mw(
+        qp: *mut ibv_qp,
+        mw: *mut ibv_mw,
+        mr: *mut ibv_mr,
+        address: u64,
+        len: u64,
+        rights: u32,
+    ) -> c_int;
 }
 
 /// One of libibverbs' objects, which this destroys.
 pub(super) struct Owned<T> {
     object: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// `None` once it has been destroyed.
+    destroy: Option<unsafe extern "C" fn(*mut T) -> c_int>,
 }
 
 // SAFETY: libibverbs' objects may be used from any OS thread. Those of a thread domain need one user
@@ -47,30 +59,66 @@ impl<T> Owned<T> {
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
         NonNull::new(object)
-            .map(|object| Self { object, destroy })
+            .map(|object| Self {
+                object,
+                destroy: Some(destroy),
+            })
             .ok_or_else(io::Error::last_os_error)
     }
 
     pub(super) fn as_ptr(&self) -> *mut T {
+        debug_assert!(self.destroy.is_some());
         self.object.as_ptr()
+    }
+
+    /// After a success the object uses no memory any more, and must not be used. After a failure it may,
+    /// and this can be tried again.
+    pub(super) fn destroy(&mut self) -> io::Result<()> {
+        let Some(destroy) = self.destroy else {
+            return Ok(());
+        };
+        // SAFETY: as promised to `new`, and it has not been destroyed.
+        let status = unsafe { destroy(self.object.as_ptr()) };
+        match error_of(status) {
+            error if status != 0 && !means_gone(&error) => return Err(error),
+            _ => self.destroy = None,
+        }
+        Ok(())
+    }
+
+    /// For an object that reaches memory which is about to be handed back (invariant 6). It holds its OS
+    /// thread until the object or its device has gone.
+    pub(super) fn destroy_surely(&mut self) {
+        let mut pause = Duration::from_millis(1);
+        while let Err(error) = self.destroy() {
+            let name = std::any::type_name::<T>();
+            tracing::error!(
+                "could not destroy an {name}, and must wait, since the adapter may still use its memory: {error}"
+            );
+            std::thread::sleep(pause);
+            pause = Duration::from_secs(10).min(4 * pause);
+        }
     }
 }
 
+/// An object that cannot be destroyed is leaked. One that reaches memory has an owner that sees to that.
 impl<T> Drop for Owned<T> {
-    /// Memory is handed back on the strength of this, so a failure cannot be passed over
-    /// (invariant 6). `EIO` means that the device has gone, and its objects with it.
     fn drop(&mut self) {
-        // SAFETY: as promised to `new`.
-        let status = unsafe { (self.destroy)(self.as_ptr()) };
-        let error = error_of(status);
-        if status != 0 && error.raw_os_error() != Some(libc::EIO) {
-            let name = std::any::type_name::<T>();
-            eprintln!(
-                "rmi: could not destroy an {name}, so the adapter may still use memory: {error}"
+        if let Err(error) = self.destroy() {
+            tracing::warn!(
+                "could not destroy an {}: {error}",
+                std::any::type_name::<T>()
             );
-            std::process::abort();
         }
     }
+}
+
+/// Whether the kernel says that the device has been removed, and its objects with it.
+pub(super) fn means_gone(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EIO | libc::ENODEV | libc::ENXIO)
+    )
 }
 
 /// Most calls return their `errno`, and a few return -1 and set it.
@@ -105,5 +153,38 @@ pub(super) fn locked_memory_hint(error: &io::Error) -> String {
             "; the limit on locked memory is {limit} bytes; raise it with `ulimit -l`, or LimitMEMLOCK= in a systemd unit"
         ),
         _ => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails with each of the numbers, from the last.
+    unsafe extern "C" fn destroy(failures: *mut Vec<c_int>) -> c_int {
+        // SAFETY: the test's vector outlives its owner, and nothing else uses it meanwhile.
+        unsafe { (*failures).pop().unwrap_or(0) }
+    }
+
+    #[test]
+    fn a_destroy_that_fails_is_tried_again_or_leaked_and_one_on_a_device_that_has_gone_is_done() {
+        let _limit = rmi_testkit::time_limit();
+        let left_after = |mut failures: Vec<c_int>, end: fn(&mut Owned<Vec<c_int>>)| {
+            // SAFETY: the function suits the vector, which is dropped later.
+            end(&mut unsafe { Owned::new(&mut failures, destroy) }.unwrap());
+            failures
+        };
+        let (busy, unused) = (libc::EBUSY, libc::EPERM);
+        assert_eq!(left_after(vec![unused, busy], |_| {}), [unused]);
+        assert_eq!(
+            left_after(vec![unused, 0, busy, libc::EINVAL], Owned::destroy_surely),
+            [unused]
+        );
+        for gone in [libc::EIO, libc::ENODEV] {
+            assert_eq!(
+                left_after(vec![unused, gone], Owned::destroy_surely),
+                [unused]
+            );
+        }
     }
 }

@@ -1,0 +1,7 @@
+//! Holds the order of the layers in `src/lib.rs`.
+
+#[test]
+fn a_module_imports_only_from_earlier_layers() {
+    let _limit = rmi_testkit::time_limit();
+    rmi_testkit::layers::check(env!("CARGO_MANIFEST_DIR"), &[]);
+}
