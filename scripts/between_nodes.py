@@ -1,12 +1,13 @@
-"""The tcp transport against bare sockets, and the verbs transport against perftest in the guest."""
+"""The tcp transport against bare sockets, UCX and Go, and the verbs transport against perftest in the guest."""
 
 import json
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
-from rounds import RMI, ROOT, RUST_PEERS, in_turns, need, report, result_of, value_of
+from rounds import BUILT, RMI, ROOT, RUST_PEERS, free_port, in_turns, need, report, result_of, value_of
 
 PERFTEST = {
     "message": ("ib_send_lat", 64),
@@ -43,11 +44,56 @@ def dedicated_against_shared(rounds, title, cpus, *options):
         report(f"{title}: {work}, pairs: {pairs}", "us", figures, ("dedicated", "shared"))
 
 
+def served(cpus: list[int], program: list[object], *work: object) -> Callable[[], float]:
+    """A client of `program`'s own server. Each has a core."""
+
+    def nanoseconds() -> float:
+        port = free_port()
+        with subprocess.Popen(list(map(str, ["taskset", "-c", cpus[1], *program, "serve", port]))) as server:
+            try:
+                return float(result_of(cpus[:1], *program, *work, port)["value"])
+            finally:
+                server.kill()
+
+    return nanoseconds
+
+
+def ucx(cpus: list[int], test: str, count: int, *options: str) -> Callable[[], float]:
+    """Tagged messages of 64 bytes: the median latency, or the time for each in a stream."""
+
+    def nanoseconds() -> float:
+        def on(cpu: int) -> list[str]:
+            return ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "taskset", "-c", str(cpu), "ucx_perftest", "-p", port]
+
+        port = str(free_port())
+        run = [*on(cpus[0]), "127.0.0.1", "-t", test, "-s", "64", "-n", str(count), "-f", "-v", *options]
+        with subprocess.Popen(on(cpus[1]), stdout=subprocess.DEVNULL) as server:
+            try:
+                for _ in range(50):
+                    output = subprocess.run(run, capture_output=True, text=True, timeout=300).stdout
+                    # The columns are the count, and the median, the latest and the overall time.
+                    if found := re.search(rf"^{count},([\d.]+),[^,]+,([\d.]+)", output, re.MULTILINE):
+                        return float(found[1 if test == "tag_lat" else 2]) * 1000
+                    time.sleep(0.1)
+            finally:
+                server.kill()
+        sys.exit(f"scripts/compare: ucx_perftest failed: {output}")
+
+    return nanoseconds
+
+
 def tcp(rounds, cpus):
-    ours = one_pair(cpus, "message", "--transport=tcp")
-    figures = in_turns(rounds, {"rmi": ours, "bare sockets": value_of(cpus, RUST_PEERS, "sockets", "ping-pong")})
-    report("A message over TCP, one way", "ns", figures, ("rmi", "bare sockets"))
-    dedicated_against_shared(min(rounds, 3), "TCP", cpus, "--transport=tcp", "--pairs=1,16,64", "--time=0.15")
+    need("ucx-utils", "which", "ucx_perftest")
+    ours, bare = one_pair(cpus, "message", "--transport=tcp"), value_of(cpus, RUST_PEERS, "sockets", "ping-pong")
+    figures = in_turns(rounds, {"rmi": ours, "bare sockets": bare, "UCX": ucx(cpus, "tag_lat", 50_000)})
+    report("A message over TCP, one way", "ns", figures, ("rmi", "bare sockets"), ("rmi", "UCX"))
+    peers = [RUST_PEERS, "rmi"]
+    for count in [1, 32]:
+        streams = {"rmi": served(cpus, peers, "stream", count), "UCX": ucx(cpus, "tag_bw", 200_000, "-O", str(count))}
+        report(f"A stream over TCP, with sends under way: {count}", "ns", in_turns(rounds, streams), ("rmi", "UCX"))
+    callers = {"rmi": served(cpus, peers, "calls"), "Go net/rpc": served(cpus, [BUILT / "peers-go"], "calls")}
+    report("Small typed calls over TCP, 64 callers", "ns", in_turns(rounds, callers), ("rmi", "Go net/rpc"))
+dedicated_against_shared(min(rounds, 3), "TCP", cpus, "--transport=tcp", "--pairs=1,16,64", "--time=0.15")
     return []
 
 

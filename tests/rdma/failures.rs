@@ -103,7 +103,7 @@ fn a_named_node_that_dials_in_is_known_again_after_a_restart() {
 #[test]
 fn a_mute_peer_ends_a_lone_recv_and_a_healthy_one_is_served_meanwhile() {
     Setup {
-        slots: 16,
+        slots: Some(16),
         ..impatient()
     }
     .run(|node| {

@@ -133,13 +133,18 @@ fn a_failed_connect_says_why() {
 fn bad_settings_are_named() {
     setup().run(|node| {
         let tcp = || Node::builder().transport(Transport::Tcp);
-        let cases: [(NodeBuilder, &str); 9] = [
+        let cases: [(NodeBuilder, &str); 11] = [
             (tcp().listen("0.0.0.0:0"), "set a key"),
             (tcp().listen("127.0.0.1"), "HOST:PORT"),
             (tcp().listen(node.local_addrs()[0]), "in use"),
             (tcp().key("short"), "at least 16"),
             (tcp().receive_slots(3), "receive_slots"),
             (tcp().max_message(0), "max_message"),
+            (tcp().peer_memory(4096), "peer_memory"),
+            (
+                Node::builder().port(Port::new("mlx5_0").service_level(16)),
+                "service level",
+            ),
             (tcp().peer_timeout(Duration::ZERO), "peer_timeout"),
             (tcp().port(Port::new("mlx5_0")), "the transport is tcp"),
             (
@@ -219,7 +224,7 @@ fn nodes_that_dial_each_other_at_once_share_one_set_of_links() {
 #[test]
 fn a_node_without_receive_slots_for_another_peer_says_so_and_takes_it_later() {
     Setup {
-        slots: 16,
+        slots: Some(16),
         reactors: 1,
         ..setup()
     }
@@ -245,6 +250,36 @@ fn a_node_without_receive_slots_for_another_peer_says_so_and_takes_it_later() {
 }
 
 #[test]
+fn by_default_a_reactor_adds_receive_slots_for_as_many_links_as_it_needs() {
+    let default = Setup {
+        slots: None,
+        reactors: 1,
+        ..setup()
+    };
+    default.run(|node| {
+        let remote = Setup {
+            nodes: 7,
+            reactors: 10,
+            slots: Some(16),
+            ..setup()
+        }
+        .remote();
+        let peers = Vec::from_iter(
+            remote
+                .addresses
+                .iter()
+                .map(|address| node.connect(address).unwrap()),
+        );
+        for peer in &peers {
+            let answers = std::collections::BTreeSet::from_iter(
+                (0..10).map(|_| peer.call(WHERE, b"").unwrap()[0]),
+            );
+            assert_eq!((peer.links().len(), answers.len()), (10, 10));
+        }
+    });
+}
+
+#[test]
 fn fifteen_peers_with_two_ports_give_a_node_of_40_reactors_1200_links() {
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
@@ -258,7 +293,7 @@ fn fifteen_peers_with_two_ports_give_a_node_of_40_reactors_1200_links() {
     Setup {
         reactors: 40,
         ports: 2,
-        slots: 128,
+        slots: Some(128),
         ..setup()
     }
     .run(|node| {
@@ -266,7 +301,7 @@ fn fifteen_peers_with_two_ports_give_a_node_of_40_reactors_1200_links() {
             nodes: 15,
             ports: 2,
             reactors: 2,
-            slots: 256,
+            slots: Some(256),
             ..setup()
         }
         .remote();

@@ -10,7 +10,7 @@ use crate::rig::*;
 use crate::support::panic_of;
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+pub static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn reads_and_writes_of_any_size_land_at_their_offsets() {

@@ -219,7 +219,7 @@ fn with_16_slots_512_senders_wait_for_a_paused_receiver_and_then_both_sides_send
     const WINDOW: usize = 32 << 10;
     const LEN: usize = 1024 - 256;
     Setup {
-        slots: 16,
+        slots: Some(16),
         window: WINDOW,
         ..setup()
     }
@@ -279,7 +279,7 @@ fn a_reactor_with_idle_links_sleeps_and_a_message_wakes_it() {
 #[test]
 fn links_that_break_under_traffic_lose_no_receive_slot() {
     Setup {
-        slots: 16,
+        slots: Some(16),
         reactors: 1,
         ..setup()
     }

@@ -2,8 +2,8 @@
 
 use std::io::stdin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rmi::CancelToken;
 use rmi::io::IoBuf;
@@ -11,7 +11,7 @@ use rmi::rdma::{Access, Call, Exposure, Node, Peer, RemoteBuf, Reply};
 use rmi::sync::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::rig::{LONG, Setup, pattern};
+use crate::rig::{LONG, SHORT, Setup, pattern};
 
 const ORDERS: u16 = 1;
 pub const ECHO: u16 = 2;
@@ -53,6 +53,11 @@ pub enum Order {
     /// Answers with the number of links.
     Connect(String),
     Storm(Vec<String>),
+    /// Answers, and has a thread keep this reactor until `FreeReactor`.
+    HoldReactor(usize),
+    FreeReactor,
+    /// Answers with the bytes that are allocated.
+    Heap,
 }
 
 impl Order {
@@ -99,6 +104,7 @@ pub fn storm(peers: &[Peer]) {
 struct State {
     released: CancelToken,
     held: AtomicUsize,
+    is_reactor_free: Arc<AtomicBool>,
     exposures: Mutex<Vec<Exposure>>,
 }
 
@@ -147,6 +153,17 @@ fn obey(node: &Node, state: &State, peer: &Peer, order: Order) -> Reply {
         Order::Connect(address) => {
             reply.push(node.connect_timeout(address, LONG)?.links().len() as u8)
         }
+        Order::HoldReactor(reactor) => {
+            let is_free = Arc::clone(&state.is_reactor_free);
+            rmi::spawn_on(reactor, move || {
+                rmi::sleep(20 * SHORT);
+                while !is_free.load(SeqCst) {
+                    std::thread::sleep(SHORT);
+                }
+            });
+        }
+        Order::FreeReactor => state.is_reactor_free.store(true, SeqCst),
+        Order::Heap => reply.extend(crate::memory::ALLOCATOR.bytes().to_le_bytes()),
         Order::Storm(addresses) => storm(
             &addresses
                 .iter()
@@ -175,8 +192,12 @@ fn offer(node: Node) {
     node.serve(HOLD, hold).unwrap();
     let inbox = node.inbox(MIRROR);
     rmi::spawn(move || {
-        while let Ok(message) = inbox.recv() {
-            drop(message.peer().send(MIRROR, &message));
+        loop {
+            match inbox.recv() {
+                Ok(message) => drop(message.peer().send(MIRROR, &message)),
+                Err(error) if error.is_gap() => {}
+                Err(_) => break,
+            }
         }
     });
 }

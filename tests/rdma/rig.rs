@@ -30,7 +30,9 @@ pub struct Setup {
     pub listen: Vec<String>,
     pub ports: usize,
     pub key: Option<String>,
-    pub slots: usize,
+    /// `None` for the default.
+    pub slots: Option<usize>,
+    pub memory: Option<usize>,
     pub window: usize,
     pub max_message: usize,
     pub timeout: Duration,
@@ -45,7 +47,8 @@ pub fn setup() -> Setup {
         listen: vec!["127.0.0.1:0".to_owned()],
         ports: 1,
         key: None,
-        slots: 64,
+        slots: Some(64),
+        memory: None,
         window: 1 << 20,
         max_message: 1 << 20,
         timeout: Duration::from_secs(40),
@@ -65,11 +68,18 @@ impl Setup {
     pub fn builder(&self, side: char) -> NodeBuilder {
         let mut builder = Node::builder()
             .name(&self.name)
-            .receive_slots(self.slots)
             .tag_window(self.window)
             .max_message(self.max_message)
             .peer_timeout(self.timeout);
         builder = self.listen.iter().fold(builder, NodeBuilder::listen);
+        builder = self
+            .slots
+            .into_iter()
+            .fold(builder, NodeBuilder::receive_slots);
+        builder = self
+            .memory
+            .into_iter()
+            .fold(builder, NodeBuilder::peer_memory);
         builder = self.key.iter().fold(builder, NodeBuilder::key);
         match is_verbs() {
             true => (0..self.ports)

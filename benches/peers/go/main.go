@@ -1,6 +1,6 @@
 // The same work as benches/peers/rust, on Go, for scripts/compare. It uses every allowed CPU.
 //
-//	peers-go yield | ping-pong | spawn | mutex | fan-in | select | tail PORT | sieve LIMIT FILTERS CAPACITY
+//	peers-go yield | ping-pong | spawn | mutex | fan-in | select | tail PORT | serve PORT | calls PORT | sieve LIMIT FILTERS CAPACITY
 package main
 
 import (
@@ -9,11 +9,13 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/rpc"
 	"os"
 	"runtime"
 	"sort"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -27,6 +29,7 @@ const (
 	each       = 250_000
 	capacity   = 64
 	idle       = 3000
+	callers    = 64
 )
 
 // timeEach runs work once to warm up, and prints the nanoseconds per operation of a second run.
@@ -219,8 +222,58 @@ func tail(port string) {
 	fmt.Printf("{\"value\": %f}\n", float64(latencies[len(latencies)*99/100])/1000)
 }
 
+type Adder struct{}
+
+func (Adder) Add(terms [2]uint64, sum *uint64) error {
+	*sum = terms[0] + terms[1]
+	return nil
+}
+
+// serve answers net/rpc's calls until it is killed.
+func serve(port string) {
+	listener, err := net.Listen("tcp", "127.0.0.1:"+port)
+	if err != nil || rpc.Register(Adder{}) != nil {
+		panic("cannot serve")
+	}
+	rpc.Accept(listener)
+}
+
+// calls prints the nanoseconds for each call in the second of two seconds.
+func calls(port string) {
+	client, err := rpc.Dial("tcp", "127.0.0.1:"+port)
+	for tries := 0; err != nil; tries++ {
+		if tries == 1000 {
+			panic(err)
+		}
+		time.Sleep(10 * time.Millisecond)
+		client, err = rpc.Dial("tcp", "127.0.0.1:"+port)
+	}
+	round := func() float64 {
+		var group sync.WaitGroup
+		var total atomic.Uint64
+		started := time.Now()
+		for i := 0; i < callers; i++ {
+			group.Add(1)
+			go func() {
+				defer group.Done()
+				var n, sum uint64
+				for ; time.Since(started) < time.Second; n++ {
+					if client.Call("Adder.Add", [2]uint64{n, 1}, &sum) != nil || sum != n+1 {
+						panic("wrong sum")
+					}
+				}
+				total.Add(n)
+			}()
+		}
+		group.Wait()
+		return float64(time.Since(started)) / float64(total.Load())
+	}
+	round()
+	fmt.Printf("{\"value\": %f}\n", round())
+}
+
 func usage() {
-	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | mutex | fan-in | select | tail PORT | sieve LIMIT FILTERS CAPACITY")
+	fmt.Fprintln(os.Stderr, "usage: peers-go yield | ping-pong | spawn | mutex | fan-in | select | tail PORT | serve PORT | calls PORT | sieve LIMIT FILTERS CAPACITY")
 	os.Exit(2)
 }
 
@@ -248,6 +301,10 @@ func main() {
 		timeEach(choices*each, selectOfFour)
 	case len(arguments) == 2 && arguments[0] == "tail":
 		tail(arguments[1])
+	case len(arguments) == 2 && arguments[0] == "serve":
+		serve(arguments[1])
+	case len(arguments) == 2 && arguments[0] == "calls":
+		calls(arguments[1])
 	case len(arguments) == 4 && arguments[0] == "sieve":
 		sieve(number(arguments[1]), number(arguments[2]), number(arguments[3]))
 	default:

@@ -3,6 +3,7 @@
 //! `rmi-peers RUNTIME WORK [ARGUMENTS]` prints one JSON object: `value`, which is
 //! mostly nanoseconds for one operation, or `seconds` and `primes` for the sieve.
 
+mod between_nodes;
 mod diagnostics;
 mod file_reads;
 mod footprint;
@@ -85,6 +86,11 @@ fn run(arguments: &[&str]) -> Option<String> {
         ["rmi", "threads", count] => scale::threads(count.parse().ok()?),
         ["rmi", "timers", count] => scale::timers(count.parse().ok()?),
         ["rmi", "connections", count] => scale::connections(count.parse().ok()?),
+        ["rmi", "serve", port] => between_nodes::serve(port.parse().ok()?),
+        ["rmi", "calls", port] => between_nodes::calls(port.parse().ok()?),
+        ["rmi", "stream", senders, port] => {
+            between_nodes::stream(port.parse().ok()?, senders.parse().ok()?)
+        }
         ["rmi", "uneven"] => on_rmi::uneven_tasks(),
         ["rmi", "parked"] => footprint::bytes_per_parked_thread(),
         ["rmi", "dump"] => diagnostics::dump().0,

@@ -3,17 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::{io, slice};
+use std::{fs, io, slice};
 
 use rmi_io::raw::{Domain, Registrar};
 
+use super::context::{Context, Registration};
 use super::events::Events;
 use super::gid::Gid;
-use super::sys::{self, Owned, check, failed, ibv_access_flags};
+use super::sys::{self, check, failed, ibv_access_flags};
 use crate::types::{Error, Result, lock};
 use crate::wire::Endpoint;
 
@@ -29,9 +30,10 @@ pub(super) const FULL_MEMBER: u16 = 0x8000;
 pub(super) struct Device {
     pub(super) name: String,
     pub(super) limits: sys::ibv_device_attr,
-    is_gone: AtomicBool,
-    pub(super) pd: Owned<sys::ibv_pd>,
-    pub(super) context: Owned<sys::ibv_context>,
+    /// Its entry in sysfs, with that entry's inode.
+    entry: (PathBuf, Option<u64>),
+    /// `None` once it has failed for good, or has been removed.
+    context: Mutex<Option<Arc<Context>>>,
 }
 
 pub(super) struct PortState {
@@ -82,7 +84,7 @@ impl Device {
     }
 
     pub(super) fn open(name: &str) -> Result<Arc<Self>> {
-        let context = with_devices(|devices| {
+        let (context, entry) = with_devices(|devices| {
             let Some(&(_, device)) = devices.iter().find(|(other, _)| other == name) else {
                 let names = Vec::from_iter(devices.iter().map(|(name, _)| name.as_str()));
                 let names = if names.is_empty() {
@@ -94,26 +96,44 @@ impl Device {
                     "there is no RDMA device `{name}`; this machine has {names}"
                 )));
             };
-            // SAFETY: the device is listed, and a context depends on nothing.
-            unsafe { Owned::new(sys::ibv_open_device(device), sys::ibv_close_device) }
-                .map_err(failed(&format!("open {name}")))
+            // SAFETY: the device is listed, and its path ends.
+            let (context, path) = unsafe {
+                (
+                    Context::open(device),
+                    CStr::from_ptr((*device).dev_path.as_ptr()),
+                )
+            };
+            let path = PathBuf::from(&*path.to_string_lossy());
+            Ok((
+                context.map_err(failed(&format!("open {name}")))?,
+                (path.clone(), fs::metadata(&path).ok().map(|it| it.ino())),
+            ))
         })?;
         let mut limits = sys::ibv_device_attr::default();
-        // SAFETY: the context is open, and is dropped after the protection domain.
-        let pd = unsafe {
-            check(
-                sys::ibv_query_device(context.as_ptr(), &mut limits),
-                "query the device",
-            )?;
-            Owned::new(sys::ibv_alloc_pd(context.as_ptr()), sys::ibv_dealloc_pd)
-        };
+        // SAFETY: the context is open.
+        let status = unsafe { sys::ibv_query_device(context.raw.as_ptr(), &mut limits) };
+        check(status, "query the device")?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             limits,
-            is_gone: AtomicBool::new(false),
-            pd: pd.map_err(failed("make a protection domain"))?,
-            context,
+            entry,
+            context: Mutex::new(Some(context)),
         }))
+    }
+
+    pub(super) fn context(&self) -> Result<Arc<Context>> {
+        lock(&self.context)
+            .clone()
+            .ok_or_else(|| Error::down(format!("{} has gone", self.name)))
+    }
+
+    /// Whether its removal has begun. A driver that waits for its users to close it sends no event.
+    pub(super) fn is_being_removed(&self) -> bool {
+        self.entry.1.is_some()
+            && fs::metadata(&self.entry.0).map_or_else(
+                |it| it.kind() == io::ErrorKind::NotFound,
+                |it| Some(it.ino()) != self.entry.1,
+            )
     }
 
     pub(super) fn has_windows(&self) -> bool {
@@ -126,11 +146,12 @@ impl Device {
 
     /// Whether it has failed for good, or has been removed.
     pub(super) fn is_gone(&self) -> bool {
-        self.is_gone.load(Relaxed)
+        lock(&self.context).is_none()
     }
 
     pub(super) fn note_gone(&self) {
-        if !self.is_gone.swap(true, Relaxed) {
+        let context = lock(&self.context).take();
+        if context.is_some() {
             tracing::warn!(
                 "the RDMA device {} has failed, or has been removed",
                 self.name
@@ -140,20 +161,22 @@ impl Device {
 
     /// The port's partition keys, in the order of its table.
     pub(super) fn partition_keys(&self, port: u8) -> impl Iterator<Item = u16> {
+        let context = self.context().ok();
         (0..self.limits.max_pkeys).map_while(move |index| {
-            let mut key = 0;
+            let (context, mut key) = (context.as_ref()?, 0);
             // SAFETY: the context is open, and the call writes one key.
             let status =
-                unsafe { sys::ibv_query_pkey(self.context.as_ptr(), port, index.into(), &mut key) };
+                unsafe { sys::ibv_query_pkey(context.raw.as_ptr(), port, index.into(), &mut key) };
             (status == 0).then_some(u16::from_be(key))
         })
     }
 
     /// Asked anew for each link, since addresses come and go.
     pub(super) fn port(&self, number: u8) -> Result<PortState> {
-        let (context, mut port) = (self.context.as_ptr(), sys::ibv_port_attr::default());
+        let (context, mut port) = (self.context()?, sys::ibv_port_attr::default());
         // SAFETY: the call fills the front of the struct, which is all that is read here.
-        let status = unsafe { sys::ibv_query_port(context, number, (&raw mut port).cast()) };
+        let status =
+            unsafe { sys::ibv_query_port(context.raw.as_ptr(), number, (&raw mut port).cast()) };
         check(status, &format!("query port {number} of {}", self.name))?;
         // The call fails if there is no room for every port's entries, and most tables are short.
         let most = port.gid_tbl_len as usize * usize::from(self.limits.phys_port_cnt);
@@ -186,9 +209,10 @@ impl Device {
             vec![sys::ibv_gid_entry::default(); room],
             size_of::<sys::ibv_gid_entry>(),
         );
+        let context = self.context()?;
         // SAFETY: the call is told how many entries there is room for, and their size.
         let count = unsafe {
-            sys::_ibv_query_gid_table(self.context.as_ptr(), entries.as_mut_ptr(), room, 0, size)
+            sys::_ibv_query_gid_table(context.raw.as_ptr(), entries.as_mut_ptr(), room, 0, size)
         };
         check(-count.min(0) as i32, "read the GID table")?;
         entries.truncate(count as usize);
@@ -198,60 +222,29 @@ impl Device {
     /// `None` if the device has gone, so that the node can go on with its others.
     ///
     /// # Safety
-    /// The device outlives the result, which gives no access once the bytes have been unmapped.
+    /// As for [`Context::register`].
     pub(super) unsafe fn register(
         &self,
         bytes: *mut [u8],
         address: u64,
         rights: ibv_access_flags,
     ) -> io::Result<Option<Registration>> {
-        if self.is_gone() {
+        let Ok(context) = self.context() else {
             return Ok(None);
-        }
-        // SAFETY: passed on from the caller.
-        let region = unsafe {
-            let region = sys::ibv_reg_mr_iova2(
-                self.pd.as_ptr(),
-                bytes.cast(),
-                bytes.len(),
-                address,
-                rights.0,
-            );
-            Owned::new(region, sys::ibv_dereg_mr)
         };
+        // SAFETY: passed on from the caller.
+        let region = unsafe { context.register(bytes, address, rights) };
+        // The event that says so may not have been read yet.
         if region.as_ref().is_err_and(sys::means_gone) && self.port(1).is_err() {
-            self.note_gone();
             return Ok(None);
         }
-        region
-            .map(|region| Some(Registration(region)))
-            .map_err(|error| {
-                let (len, name, hint) = (bytes.len(), &self.name, sys::locked_memory_hint(&error));
-                io::Error::new(
-                    error.kind(),
-                    format!("{name} needs to lock another {len} bytes, and cannot: {error}{hint}"),
-                )
-            })
-    }
-}
-
-pub(super) struct Registration(Owned<sys::ibv_mr>);
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        self.0.destroy_surely();
-    }
-}
-
-impl Registration {
-    pub(super) fn as_ptr(&self) -> *mut sys::ibv_mr {
-        self.0.as_ptr()
-    }
-
-    /// The local key and the remote one.
-    pub(super) fn keys(&self) -> (u32, u32) {
-        // SAFETY: the region is alive, and its keys do not change.
-        unsafe { ((*self.0.as_ptr()).lkey, (*self.0.as_ptr()).rkey) }
+        region.map(Some).map_err(|error| {
+            let (len, name, hint) = (bytes.len(), &self.name, sys::locked_memory_hint(&error));
+            io::Error::new(
+                error.kind(),
+                format!("{name} needs to lock another {len} bytes, and cannot: {error}{hint}"),
+            )
+        })
     }
 }
 
@@ -267,7 +260,7 @@ impl Registrar for LocalRights {
             NonNull::slice_from_raw_parts(start, len).as_ptr(),
             start.addr().get(),
         );
-        // SAFETY: the memory is mapped until `unregister`, and the device is dropped last.
+        // SAFETY: the memory is mapped until `unregister`.
         let region = unsafe {
             self.device.register(
                 bytes,
@@ -276,7 +269,7 @@ impl Registrar for LocalRights {
             )
         }?;
         let Some(region) = region else { return Ok(0) };
-        let (key, _) = region.keys();
+        let key = region.local_key;
         self.regions.insert((address, len, key), region);
         Ok(key.into())
     }

@@ -4,6 +4,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use super::device::Device;
 use super::sys;
@@ -23,7 +24,15 @@ pub(super) enum News {
 
 pub(super) type Subscription = Arc<Mutex<Vec<News>>>;
 
-pub(super) struct Events(Mutex<Vec<Weak<Mutex<Vec<News>>>>>);
+/// How often the device's entry in sysfs is looked at.
+const REMOVAL_PERIOD: Duration = Duration::from_millis(500);
+
+pub(super) struct Events(Mutex<Reader>);
+
+struct Reader {
+    subscribers: Vec<Weak<Mutex<Vec<News>>>>,
+    looked_at: Instant,
+}
 
 /// # Safety
 /// The event has not been acknowledged, so the object that it names is alive.
@@ -55,14 +64,18 @@ unsafe fn interpret(event: &sys::ibv_async_event, device: &str) -> Option<News> 
 
 impl Events {
     pub(super) fn new(device: &Device) -> Result<Self> {
+        let context = device.context()?;
         // SAFETY: the context keeps its descriptor open.
-        let fd = unsafe { BorrowedFd::borrow_raw((*device.context.as_ptr()).async_fd) };
+        let fd = unsafe { BorrowedFd::borrow_raw((*context.raw.as_ptr()).async_fd) };
         rustix::io::ioctl_fionbio(fd, true).map_err(Error::unavailable)?;
-        Ok(Self(Mutex::default()))
+        Ok(Self(Mutex::new(Reader {
+            subscribers: Vec::new(),
+            looked_at: Instant::now(),
+        })))
     }
 
     pub(super) fn subscribe(&self) -> Subscription {
-        let (mut all, subscription) = (lock(&self.0), Subscription::default());
+        let (all, subscription) = (&mut lock(&self.0).subscribers, Subscription::default());
         all.retain(|it| it.strong_count() > 0);
         all.push(Arc::downgrade(&subscription));
         subscription
@@ -70,24 +83,31 @@ impl Events {
 
     /// Reads what has happened, unless another reactor is doing that.
     pub(super) fn read(&self, device: &Device) {
-        let Ok(all) = self.0.try_lock() else { return };
+        let (Ok(mut reader), Ok(context)) = (self.0.try_lock(), device.context()) else {
+            return;
+        };
+        let mut removal = None;
+        if reader.looked_at.elapsed() >= REMOVAL_PERIOD {
+            reader.looked_at = Instant::now();
+            removal = device.is_being_removed().then_some(News::DeviceGone);
+        }
         let mut event = MaybeUninit::uninit();
         // SAFETY: the descriptor does not block. A call that succeeds fills the event, which is acknowledged
         // once, at once, since its object cannot be destroyed until then.
         let mut next = || unsafe {
-            (sys::ibv_get_async_event(device.context.as_ptr(), event.as_mut_ptr()) == 0).then(
-                || {
-                    let news = interpret(event.assume_init_ref(), &device.name);
-                    sys::ibv_ack_async_event(event.as_mut_ptr());
-                    news
-                },
-            )
+            (sys::ibv_get_async_event(context.raw.as_ptr(), event.as_mut_ptr()) == 0).then(|| {
+                let news = interpret(event.assume_init_ref(), &device.name);
+                sys::ibv_ack_async_event(event.as_mut_ptr());
+                news
+            })
         };
-        for news in std::iter::from_fn(&mut next).flatten() {
+        for news in std::iter::from_fn(&mut next).flatten().chain(removal) {
             if news == News::DeviceGone {
                 device.note_gone();
             }
-            all.iter()
+            reader
+                .subscribers
+                .iter()
                 .filter_map(Weak::upgrade)
                 .for_each(|it| lock(&it).push(news));
         }

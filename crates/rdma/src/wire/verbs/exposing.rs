@@ -15,9 +15,9 @@ use rmi_io::raw::departures;
 use smallvec::SmallVec;
 
 use super::binder::Binder;
-use super::device::Registration;
+use super::context::Registration;
 use super::fabric::{OpenPort, Ports};
-use super::sys::{self, Owned, ibv_access_flags as Rights};
+use super::sys::ibv_access_flags as Rights;
 use crate::types::{Access, Error, Keys, Result, lock};
 use crate::wire::{Window, fresh_address};
 
@@ -27,24 +27,12 @@ const USES_PER_FRAME: u8 = 120;
 const MOST_FRAMES: usize = 256;
 const MOST_FRAME_BYTES: usize = 64 << 20;
 
-/// One port's part of a frame. The window is dropped before the region that it is bound to.
-struct Pane {
-    window: Option<Owned<sys::ibv_mw>>,
-    region: Registration,
-}
-
-impl Drop for Pane {
-    fn drop(&mut self) {
-        self.window.iter_mut().for_each(Owned::destroy_surely);
-    }
-}
-
 struct Frame {
     /// The first byte and the length.
     bytes: (usize, usize),
     address: u64,
     /// By port. One whose device has gone has none.
-    panes: SmallVec<[Option<Pane>; 2]>,
+    regions: SmallVec<[Option<Registration>; 2]>,
     uses: u8,
     /// How many regions of I/O memory had been unmapped when it was made.
     departures: u64,
@@ -97,23 +85,19 @@ impl Stock {
     /// Binds all of a frame's windows to `len` bytes, and gives their keys.
     ///
     /// # Safety
-    /// As for [`Binder::bind`].
+    /// The frame has windows. Peers may use the bytes until they are bound again or dropped.
     unsafe fn bind(&mut self, frame: &Frame, len: usize, rights: Rights) -> Option<Keys> {
-        let bind = |(pane, binder): (&Option<Pane>, &mut Option<Binder>)| {
-            let Some(Pane { window, region }) = pane else {
+        let bind = |(region, binder): (&Option<Registration>, &mut Option<Binder>)| {
+            let Some(region) = region else {
                 return Some(0);
             };
             // SAFETY: passed on from the caller.
-            let key = unsafe {
-                binder
-                    .as_mut()?
-                    .bind((window.as_ref()?, region), (frame.address, len), rights)
-            };
+            let key = unsafe { binder.as_mut()?.bind(region, (frame.address, len), rights) };
             binder.take_if(|_| key.is_none());
             key
         };
         frame
-            .panes
+            .regions
             .iter()
             .zip(&mut self.binders)
             .map(bind)
@@ -167,6 +151,13 @@ impl Drop for Exposed {
 }
 
 impl Ports {
+    /// For a device that has gone, and cannot be closed until they have.
+    pub(super) fn drop_binders(&self, port: usize) {
+        self.stocks
+            .iter()
+            .for_each(|stock| lock(stock).binders[port] = None);
+    }
+
     fn stock(&self) -> &Mutex<Stock> {
         &self.stocks[rmi_runtime::current_reactor().unwrap_or(0) % self.stocks.len()]
     }
@@ -187,7 +178,7 @@ impl Ports {
             Access::Write => (write, Rights::IBV_ACCESS_LOCAL_WRITE),
             Access::ReadWrite => (read | write, Rights::IBV_ACCESS_LOCAL_WRITE),
         };
-        // SAFETY: passed on from the caller. An exposure holds the devices.
+        // SAFETY: passed on from the caller.
         let (has_windows, (frame, keys)) = unsafe {
             match self.bind_windows(bytes, remote) {
                 Some(bound) => (true, bound),
@@ -199,9 +190,10 @@ impl Ports {
                             .for_each(|it| while lock(it).remove(0).is_some() {});
                         self.register(bytes, remote | local)
                     })?;
-                    let key =
-                        |pane: &Option<Pane>| pane.as_ref().map_or(0, |it| it.region.keys().1);
-                    let keys = frame.panes.iter().map(key).collect();
+                    let key = |region: &Option<Registration>| {
+                        region.as_ref().map_or(0, |it| it.remote_key)
+                    };
+                    let keys = frame.regions.iter().map(key).collect();
                     (false, (frame, keys))
                 }
             }
@@ -237,19 +229,11 @@ impl Ports {
             // mapping gives no access, and is never bound again.
             None => unsafe {
                 live().next()?.1.adapter.domain.find_key(&*bytes)?;
-                let mut frame = self
-                    .register(
-                        bytes,
-                        Rights::IBV_ACCESS_LOCAL_WRITE | Rights::IBV_ACCESS_MW_BIND,
-                    )
-                    .ok()?;
-                for (port, pane) in self.all.iter().zip(&mut frame.panes) {
-                    if let Some(pane) = pane {
-                        let window = sys::rmi_alloc_mw(port.adapter.device.pd.as_ptr());
-                        pane.window = Some(Owned::new(window, sys::rmi_dealloc_mw).ok()?);
-                    }
-                }
-                frame
+                self.register(
+                    bytes,
+                    Rights::IBV_ACCESS_LOCAL_WRITE | Rights::IBV_ACCESS_MW_BIND,
+                )
+                .ok()?
             },
         };
         frame.uses += 1;
@@ -262,19 +246,16 @@ impl Ports {
     /// As for `Device::register`.
     unsafe fn register(&self, bytes: *mut [u8], rights: Rights) -> Result<Frame> {
         let (address, departures) = (fresh_address(bytes), departures());
-        let pane = |port: &OpenPort| {
+        let region = |port: &OpenPort| {
             // SAFETY: passed on from the caller.
             let region = unsafe { port.adapter.device.register(bytes, address, rights) };
-            Ok(region.map_err(Error::unavailable)?.map(|region| Pane {
-                window: None,
-                region,
-            }))
+            region.map_err(Error::unavailable)
         };
-        let panes = self.all.iter().map(pane).collect::<Result<_>>()?;
+        let regions = self.all.iter().map(region).collect::<Result<_>>()?;
         Ok(Frame {
             bytes: (bytes.addr(), bytes.len()),
             address,
-            panes,
+            regions,
             uses: 0,
             departures,
         })

@@ -24,7 +24,7 @@ pub(super) struct OpenPort {
 }
 
 pub(super) struct Ports {
-    /// By reactor. They are dropped before their devices.
+    /// By reactor.
     pub(super) stocks: Vec<Mutex<Stock>>,
     pub(super) all: Vec<OpenPort>,
     /// Whether the user chose them, in which case path `i` has port `i`.

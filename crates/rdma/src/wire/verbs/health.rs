@@ -37,6 +37,9 @@ impl VerbsWire {
                 _ => news == News::DeviceGone,
             };
         }
+        if news == News::DeviceGone {
+            self.ports.drop_binders(index);
+        }
         let state = (news == News::PortChanged(number)).then(|| device.port(number));
         let fault = |pair: &Pair| match (news, &state) {
             (News::DeviceGone, _) => Some("has gone"),

@@ -6,6 +6,7 @@
 
 mod batch;
 mod binder;
+mod context;
 mod device;
 mod events;
 mod exposing;

@@ -8,6 +8,7 @@ use std::{ptr, slice};
 use rmi_io::IoBuf;
 use rmi_io::raw::origin;
 
+use super::context::Context;
 use super::device::Adapter;
 use super::sys::{self, Owned, check, failed};
 use crate::types::{Error, Result};
@@ -35,11 +36,11 @@ pub(super) struct Queues {
     pub(super) links: usize,
     /// It then takes no link, and is dropped after its last.
     pub(super) has_failed: bool,
-    pub(super) adapter: Arc<Adapter>,
+    context: Arc<Context>,
 }
 
 impl Queues {
-    pub(super) fn new(adapter: &Arc<Adapter>, port: usize, slots: usize) -> Result<Self> {
+    pub(super) fn new(adapter: &Adapter, port: usize, slots: usize) -> Result<Self> {
         let device = &adapter.device;
         // A completion queue that overflows is fatal, so it has room for everything at once.
         let entries = slots + slots / 4 * SEND_DEPTH;
@@ -64,7 +65,8 @@ impl Queues {
         }
         let mut memory = IoBuf::try_unzeroed(slots * PACKET_BYTES).map_err(Error::unavailable)?;
         let slots_key = origin(memory.bufs()).and_then(|region| region.key(&adapter.domain));
-        let (context, pd) = (device.context.as_ptr(), device.pd.as_ptr());
+        let open = device.context()?;
+        let (context, pd) = (open.raw.as_ptr(), open.pd.as_ptr());
         // SAFETY: each object is made from live ones, and is dropped before them: here in reverse
         // order, and later in the order of the fields.
         let mut queues = unsafe {
@@ -133,7 +135,7 @@ impl Queues {
                 port,
                 links: 0,
                 has_failed: false,
-                adapter: Arc::clone(adapter),
+                context: open,
             }
         };
         rustix::io::ioctl_fionbio(queues.channel(), true).map_err(Error::unavailable)?;
@@ -150,7 +152,7 @@ impl Queues {
     pub(super) fn pd(&self) -> *mut sys::ibv_pd {
         self.unlocked
             .as_ref()
-            .map_or(&self.adapter.device.pd, |(parent, _)| parent)
+            .map_or(&self.context.pd, |(parent, _)| parent)
             .as_ptr()
     }
 
