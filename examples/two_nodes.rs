@@ -1,12 +1,12 @@
-//! One node asks the other to fetch a page of its memory, with a call and an RDMA read.
+//! One node calls a typed service on the other, which fetches a page of its memory with an RDMA read.
 //!
 //! `two_nodes listen HOST:PORT` and `two_nodes connect HOST:PORT` are the two sides. With no
 //! arguments it is both. Beyond loopback, give both the same `CLUSTER_KEY`.
 
-use rmi::io::IoBuf;
-use rmi::rdma::{Node, NodeBuilder, RemoteBuf};
+use rmi::rdma::{Node, NodeBuilder, Service};
 
-const FETCH: u16 = 1;
+/// Describes the page of this number, which is the request's bulk data.
+const DESCRIBE: Service<u64, String, String> = Service::new(1, "describe");
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let runtime = rmi::Runtime::new()?;
@@ -16,16 +16,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let listen = |address: &str| {
         let node = settings.clone().listen(address).build(runtime.handle())?;
-        node.serve(FETCH, |request| {
-            let remote = RemoteBuf::from_bytes(&request)?;
-            let mut page = IoBuf::new(8192);
-            request.peer().read(&remote, 0, &mut page)?;
+        node.provide(DESCRIBE, |number, call| {
+            let (len, first) = (
+                call.data().len(),
+                call.data().first().ok_or("the page is empty")?,
+            );
             Ok(format!(
-                "fetched {} bytes, of which the first is {}",
-                page.len(),
-                page[0]
-            )
-            .into())
+                "fetched page {number}: {len} bytes, of which the first is {first}"
+            ))
         })?;
         println!(
             "listening on {} with {}",
@@ -36,10 +34,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let connect = |address: &str| {
         let node = settings.clone().build(runtime.handle())?;
-        let (peer, page) = (node.connect(address)?, [42; 8192]);
-        let reply = node.with_readable(&page, |remote| peer.call(FETCH, &remote.to_bytes()))??;
-        println!("{peer} {}", String::from_utf8_lossy(&reply));
-        Ok::<_, rmi::rdma::Error>(())
+        let peer = node.peer(address)?;
+        println!(
+            "{peer} {}",
+            DESCRIBE.with(&7).data(&[42; 8192]).call(&peer)?
+        );
+        Ok::<_, Box<dyn std::error::Error>>(())
     };
 
     match &Vec::from_iter(std::env::args().skip(1))[..] {

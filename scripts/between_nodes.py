@@ -93,7 +93,7 @@ def tcp(rounds, cpus):
         report(f"A stream over TCP, with sends under way: {count}", "ns", in_turns(rounds, streams), ("rmi", "UCX"))
     callers = {"rmi": served(cpus, peers, "calls"), "Go net/rpc": served(cpus, [BUILT / "peers-go"], "calls")}
     report("Small typed calls over TCP, 64 callers", "ns", in_turns(rounds, callers), ("rmi", "Go net/rpc"))
-dedicated_against_shared(min(rounds, 3), "TCP", cpus, "--transport=tcp", "--pairs=1,16,64", "--time=0.15")
+    dedicated_against_shared(min(rounds, 3), "TCP", cpus, "--transport=tcp", "--pairs=1,16,64", "--time=0.15")
     return []
 
 

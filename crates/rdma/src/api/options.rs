@@ -93,6 +93,7 @@ impl<'a> Options<'a> {
     }
 
     /// Like [`Peer::recv`]. With a timeout of zero it never waits for a message.
+    #[inline]
     #[track_caller]
     pub fn recv(self, tag: u16) -> Result<Message> {
         spend(1);
@@ -101,11 +102,10 @@ impl<'a> Options<'a> {
             return Err(Error::cancelled());
         }
         let (member, wait) = (self.peer.member(), self.wait(&"rdma recv"));
-        let letter = match Engine::here(&member.node).and_then(|engine| engine.mailbox(member, tag))
-        {
-            Some(mailbox) => mailbox.take(&wait),
-            None => member.mailbox(tag).take(&wait),
-        };
+        let mailbox = Engine::here(&member.node).and_then(|engine| engine.mailbox(member, tag));
+        let letter = mailbox
+            .unwrap_or_else(|| Rc::new(member.mailbox(tag)))
+            .take(&wait);
         match letter {
             Ok(letter) => letter.open().map_err(|why| why.about(self.peer.clone())),
             Err(Nothing::Impatient(error)) => Err(error),
@@ -227,7 +227,7 @@ impl<'a> Options<'a> {
     }
 
     /// Calls `f` on a thread of one of the node's reactors: this one, if it is such a thread.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn with_engine<R: Send>(
         self,

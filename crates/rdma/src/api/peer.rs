@@ -41,6 +41,7 @@ impl Peer {
     /// `PeerDown` once at each place in the stream where the peer went down or restarted, and for as long
     /// as it is down and has no message waiting. `Cancelled`, and `InvalidInput` if
     /// the tag has a [`Node::inbox`](crate::Node::inbox).
+    #[inline]
     #[track_caller]
     pub fn recv(&self, tag: u16) -> Result<Message> {
         self.options().recv(tag)

@@ -137,7 +137,7 @@ impl Listening {
     }
 
     fn report(&self, from: SocketAddr, result: Result<()>) {
-        if let Some(error) = result.err().filter(|error| !error.is_passing) {
+        if let Some(error) = result.err().filter(|error| !error.is_passing()) {
             self.warn(format_args!("refused the node at {from}: {error}"));
         }
     }

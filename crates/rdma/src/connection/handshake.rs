@@ -71,9 +71,9 @@ impl From<&Error> for Refusal {
         let mut reason = error.to_string();
         reason.truncate(reason.floor_char_boundary(LONGEST_BODY / 2));
         Self {
-            is_passing: error.is_passing,
+            is_passing: error.is_passing(),
             is_unreachable: error.kind() == ErrorKind::PeerDown,
-            severity: error.severity,
+            severity: error.severity(),
             reason,
         }
     }

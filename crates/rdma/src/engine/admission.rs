@@ -29,7 +29,6 @@ pub(crate) struct Target<'a> {
 pub(super) struct Admitted {
     pub(super) channel: ChannelId,
     pub(super) permit: Permit,
-    pub(super) follows_gap: bool,
 }
 
 /// How to wait for a link.
@@ -138,15 +137,10 @@ impl Engine {
                 },
             };
             let allowance = Rc::clone(&channel.allowances[traffic as usize]);
-            Ok((
-                channel.id,
-                Rc::clone(&flow.gate),
-                allowance,
-                flow.follows_gap,
-            ))
+            Ok((channel.id, Rc::clone(&flow.gate), allowance))
         };
         let is_bounded = &|links: &Links| links.channels.has_been_linked(member.id, lane);
-        let (channel, gate, allowance, follows_gap) = self.route(
+        let (channel, gate, allowance) = self.route(
             member,
             Patience {
                 wait,
@@ -174,7 +168,6 @@ impl Engine {
         Ok(Admitted {
             channel,
             permit: Permit { window, budget },
-            follows_gap,
         })
     }
 

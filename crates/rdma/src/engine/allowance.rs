@@ -38,15 +38,22 @@ impl Allowance {
         self.granted.get().wrapping_sub(self.used.get()) as usize
     }
 
+    /// The receiver counts it from now on.
     #[inline]
-    fn spend(self: &Rc<Self>, cost: usize) -> Spent {
-        self.used.set(self.used.get().wrapping_add(cost as u32));
-        Spent(Rc::clone(self), cost as u32)
+    pub(super) fn try_use(&self, cost: usize) -> bool {
+        let may = cost <= self.left() && !self.turnstile.is_in_use();
+        self.used.set(
+            self.used
+                .get()
+                .wrapping_add(if may { cost as u32 } else { 0 }),
+        );
+        may
     }
 
     #[inline]
     pub(super) fn try_take(self: &Rc<Self>, cost: usize) -> Option<Spent> {
-        (cost <= self.left() && !self.turnstile.is_in_use()).then(|| self.spend(cost))
+        self.try_use(cost)
+            .then(|| Spent(Rc::clone(self), cost as u32))
     }
 
     /// Parks until enough has been granted, or the channel has gone. It has `ask` send the total it needs.
@@ -65,7 +72,8 @@ impl Allowance {
             }
             stand_in(&self.line, wait, |()| true)?;
         }
-        Ok(self.spend(cost))
+        self.used.set(self.used.get().wrapping_add(cost as u32));
+        Ok(Spent(Rc::clone(self), cost as u32))
     }
 
     /// A probe may repeat an older total.

@@ -8,16 +8,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rmi_io::Bufs;
-
 use super::TICK;
 use super::allowance::Allowance;
 use super::inbound::Inbound;
-use super::outbound::{Outbound, Owner, Permit};
+use super::outbound::Outbound;
 use super::stream::Stream;
-use super::ticket::Ticket;
 use crate::shared::{ChannelId, Conversation, Doorbell, HandlerCache, Member, Peer};
-use crate::types::packet::{BODY_BYTES, FIRST, Header, Kind, Traffic};
+use crate::types::packet::{BODY_BYTES, FIRST, Header, Kind, Traffic, cost};
 use crate::types::{Error, Terms};
 use crate::wire::LinkId;
 
@@ -144,39 +141,29 @@ impl Channel {
         self.stream.release_senders(again);
     }
 
-    /// Numbers a short message at once if nothing is ahead of it, and otherwise queues a copy.
+    /// Pays for a message of one packet, if nothing is ahead of it or holds it back, and gives its header.
     #[inline]
-    pub(super) fn send(
-        &mut self,
-        tag: u16,
-        message: Bufs<'_>,
-        ticket: Ticket,
-        permit: Permit,
-        follows_gap: bool,
-    ) {
-        let header = Header {
-            tag,
-            ..Header::of(Kind::Message)
-        };
-        let is_clear = !follows_gap && self.outbound.is_empty() && self.stream.has_room();
-        match message.as_slice() {
-            Some(body) if is_clear && body.len() <= BODY_BYTES => {
-                permit.hand_over();
-                let header = Header {
-                    flags: FIRST,
-                    len: body.len() as u32,
-                    ..header
-                };
-                self.stream.push(header, body, Some(ticket));
+    pub(super) fn admit_at_once(&self, tag: u16, len: usize) -> Option<Header> {
+        let flow = self.outbound.flows.get(&(Kind::Message, tag))?;
+        let is_clear = len <= BODY_BYTES.min(self.terms.max_message)
+            && self.phase == Phase::Open
+            && self.outbound.is_empty()
+            && self.stream.has_room()
+            && !flow.follows_gap
+            && !flow.gate.would_park()
+            && self.allowances[Traffic::Messages as usize].try_use(cost(len));
+        is_clear.then(|| {
+            flow.gate.charge(cost(len));
+            Header {
+                tag,
+                flags: FIRST,
+                len: len as u32,
+                ..Header::of(Kind::Message)
             }
-            _ => (self.outbound).push(
-                header,
-                message.to_vec(),
-                Owner::Sender(ticket, Some(permit)),
-            ),
-        }
+        })
     }
 
+    #[inline]
     pub(super) fn wants_to_speak(&self) -> bool {
         self.stream.has_unposted()
             || self.stream.has_room()

@@ -46,6 +46,12 @@ impl Gate {
         self.is_shut() || self.waiters.get() > 0
     }
 
+    /// The receiver refunds it.
+    #[inline]
+    pub(super) fn charge(&self, cost: usize) {
+        self.charged.set(self.charged.get() + cost);
+    }
+
     /// Parks until there is room, or the channel has gone.
     #[inline]
     pub(super) fn pass(self: &Rc<Self>, cost: usize, wait: &Wait) -> Result<Charge> {
@@ -58,7 +64,7 @@ impl Gate {
             waited.inspect_err(|_| self.call_next())?;
             is_behind = false;
         }
-        self.charged.set(self.charged.get() + cost);
+        self.charge(cost);
         self.call_next();
         Ok(Charge(Rc::clone(self), cost))
     }

@@ -13,7 +13,7 @@ use super::requests::Requests;
 use crate::shared::{
     Budget, ChannelId, Doorbell, Job, Mailbox, Message, Meter, Receipt, ReplyPath, Responder,
 };
-use crate::types::packet::{AFTER_GAP, ANY_SHARD, Header, Kind, Status, Traffic, cost};
+use crate::types::packet::{AFTER_GAP, ANY_SHARD, FIRST, Header, Kind, Status, Traffic, cost};
 use crate::types::{Error, ErrorKind, Outcome, Result, Severity, Terms};
 
 /// More than every tag's refund and every call's cancellation.
@@ -85,6 +85,7 @@ impl Channel {
         match (self.stream.accept(header.number), header.kind) {
             (None, _) => breach("a packet out of order"),
             (Some(false), _) => Ok(()),
+            (Some(true), Kind::Message) if self.take_short(header, body) => Ok(()),
             (Some(true), Kind::Goodbye) => {
                 self.phase = Phase::Deserted;
                 self.peer.member().note_farewell(&self.conversation);
@@ -124,7 +125,41 @@ impl Channel {
         Some(())
     }
 
+    /// Delivers a whole message in a tag that has been used before, unless more than that is to be done.
     #[inline]
+    fn take_short(&mut self, header: Header, body: &[u8]) -> bool {
+        let Inbound {
+            grants: [grants, _],
+            messages,
+            standing_grant,
+            ..
+        } = &mut self.inbound;
+        let is_plain = header.flags == FIRST
+            && header.len as usize == body.len()
+            && body.len() <= self.terms.max_message;
+        let outlet = messages
+            .get(&header.tag)
+            .filter(|_| is_plain && !grants.is_low(*standing_grant));
+        let Some((mailbox, meter)) =
+            outlet.filter(|_| grants.note_used(cost(body.len())).is_some())
+        else {
+            return false;
+        };
+        let message = Message {
+            peer: self.peer.clone(),
+            incarnation: self.terms.their_incarnation,
+            tag: header.tag,
+            bytes: body.to_vec(),
+        };
+        mailbox.deliver(
+            message,
+            meter.receipt(cost(body.len())),
+            self.conversation.number,
+        );
+        true
+    }
+
+    #[inline(never)]
     fn take_part(
         &mut self,
         header: Header,
@@ -180,12 +215,10 @@ impl Channel {
         };
         match (outlet, receipt) {
             (Some((mailbox, _)), Some(receipt)) => {
-                mailbox.deliver(
-                    message,
-                    receipt,
-                    self.conversation.number,
-                    header.has(AFTER_GAP),
-                );
+                if header.has(AFTER_GAP) {
+                    mailbox.note_gap(member, self.conversation.number);
+                }
+                mailbox.deliver(message, receipt, self.conversation.number);
             }
             (_, Some(receipt)) => self.start_handler(header, message, receipt, around),
             (_, None) => {

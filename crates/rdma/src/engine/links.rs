@@ -1,5 +1,6 @@
 //! One reactor's links, and what it does about the wire's news.
 
+use rmi_runtime::raw::waiting::in_scheduler_context;
 use rustc_hash::FxHashMap;
 
 use super::Address;
@@ -17,7 +18,13 @@ use crate::wire::{LinkId, Sink, Wire};
 /// Invariant 8.
 const LOCAL_PACKETS_PER_TURN: usize = 256;
 
+/// This many messages leave without waiting for the end of the turn, so that the peer works on them while
+/// this reactor's other threads make theirs.
+const BATCH: usize = 32;
+
 pub(super) struct Links {
+    /// Since the last pump.
+    queued: usize,
     all: Vec<Option<Link>>,
     /// By the wire's numbers for them.
     pools: FxHashMap<usize, Pool>,
@@ -38,6 +45,7 @@ pub(super) struct Links {
 impl Links {
     pub(super) fn new(slots: ReceiveSlots, has_credits: bool, channels: Channels) -> Self {
         Self {
+            queued: 0,
             all: Vec::new(),
             pools: FxHashMap::default(),
             slots,
@@ -177,9 +185,21 @@ impl Links {
         !self.dirty.is_empty() || !self.broken.is_empty() || self.dirty_local.is_some()
     }
 
-    /// Has the links post, and closes the broken ones. Says whether the node has sent to itself.
+    /// Counts a message, and sends a full batch.
     #[inline]
-    pub(super) fn pump(&mut self, wire: &mut dyn Wire) -> bool {
+    pub(super) fn note_queued(&mut self, wire: &mut dyn Wire) {
+        self.queued += 1;
+        if self.queued >= BATCH {
+            in_scheduler_context(|| {
+                self.pump(wire);
+                wire.flush(self);
+            });
+        }
+    }
+
+    /// Has the links post, and closes the broken ones.
+    pub(super) fn pump(&mut self, wire: &mut dyn Wire) {
+        self.queued = 0;
         while let Some(id) = self.dirty.pop() {
             let Some(link) = &mut self.all[id] else {
                 continue;
@@ -198,12 +218,15 @@ impl Links {
             }
         }
         self.broken.drain(..).for_each(|id| wire.close(id));
-        self.dirty_local
-            .take()
-            .is_some_and(|id| self.pump_local(id))
     }
 
-    fn pump_local(&mut self, id: ChannelId) -> bool {
+    /// Says whether the node has sent anything to itself.
+    #[inline]
+    pub(super) fn pump_local(&mut self) -> bool {
+        self.dirty_local.take().is_some_and(|id| self.loop_back(id))
+    }
+
+    fn loop_back(&mut self, id: ChannelId) -> bool {
         let Some((channel, around)) = self.channels.get_with_surroundings(id) else {
             return false;
         };
@@ -334,7 +357,7 @@ impl Sink for Links {
         let told = match &session {
             Some(session) if why.kind() != ErrorKind::Closed => {
                 let peer = session.claim.member.label();
-                Error::down(format!("the link to {peer} broke: {why}")).of(why.severity)
+                Error::down(format!("the link to {peer} broke: {why}")).of(why.severity())
             }
             _ => why.clone(),
         };

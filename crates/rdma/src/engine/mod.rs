@@ -157,7 +157,7 @@ impl Engine {
         ENGINES.try_with(find).ok()?
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<R>(&self, f: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
         f(self.state.borrow_mut().as_mut().ok_or_else(Error::closed)?)
     }
@@ -194,7 +194,8 @@ impl State {
         for command in std::iter::from_fn(|| doorbell.pop()).take(COMMANDS_PER_TURN) {
             self.obey(command);
         }
-        let has_worked = self.links.pump(&mut *self.wire);
+        self.links.pump(&mut *self.wire);
+        let has_worked = self.links.pump_local();
         self.wire.flush(&mut self.links);
         match self.wire.poll(&mut self.links) | has_worked {
             _ if self.is_closing && !self.links.has_sessions() => Activity::Done,

@@ -9,7 +9,7 @@ use rmi_runtime::raw::waiting::Wait;
 use super::admission::{Admitted, Patience, Target, out_of_touch};
 use super::channel::{Carrier, Phase};
 use super::links::Links;
-use super::outbound::{Awaited, KEPT_FLOWS, Kept};
+use super::outbound::{Awaited, KEPT_FLOWS, Kept, Owner};
 use super::ticket::Tickets;
 use super::{Engine, State};
 use crate::shared::{CallState, ChannelId, Command, Doorbell, Mailbox, Member, Peer};
@@ -40,35 +40,68 @@ impl Canceller {
 
 impl Engine {
     /// See [`Tickets::run`]. They are reused, so that an operation allocates nothing.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(
         &self,
         wait: &Wait,
         abort: impl FnOnce() -> bool,
         post: impl FnOnce(&Rc<Tickets>, &mut State) -> Result<()>,
     ) -> Result<()> {
-        let mut completion = self.spare_tickets.borrow_mut().pop().unwrap_or_default();
-        let result = completion.run(
+        let tickets = self.spare_tickets.borrow_mut().pop().unwrap_or_default();
+        let result = tickets.run(
             wait,
-            |completion| self.with(|state| post(completion, state)),
+            |tickets| self.with(|state| post(tickets, state)),
             abort,
         );
-        if let Some(unshared) = Rc::get_mut(&mut completion) {
-            *unshared = Tickets::default();
-            self.spare_tickets.borrow_mut().push(completion);
-        }
+        self.reuse(tickets);
         result
     }
 
-    #[inline]
+    #[inline(always)]
+    fn reuse(&self, mut tickets: Rc<Tickets>) {
+        if let Some(unshared) = Rc::get_mut(&mut tickets) {
+            *unshared = Tickets::default();
+            self.spare_tickets.borrow_mut().push(tickets);
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn send(&self, target: Target<'_>, message: Bufs<'_>, wait: &Wait) -> Result<()> {
+        let Some(tickets) = message
+            .as_slice()
+            .and_then(|body| self.send_at_once(target, body, wait))
+        else {
+            return self.send_in_turn(target, message, wait);
+        };
+        // The channel has a copy, so nothing need be aborted at the deadline.
+        let result = tickets.wait(wait, || false);
+        self.reuse(tickets);
+        result.map_err(|error| self.tell_of_gap(error, target.peer, Some(target.tag)))
+    }
+
+    /// Numbers a short message that has nothing to wait for, in a tag that has been used before.
+    fn send_at_once(
+        &self,
+        Target { peer, tag, .. }: Target<'_>,
+        body: &[u8],
+        wait: &Wait,
+    ) -> Option<Rc<Tickets>> {
+        let mut state = self.state.borrow_mut();
+        let State { wire, links, .. } = state.as_mut().filter(|_| !wait.is_over())?;
+        let channel = links.channels.choose(peer.member().id, Some(tag))?;
+        let (id, header) = (channel.id, channel.admit_at_once(tag, body.len())?);
+        let tickets = self.spare_tickets.borrow_mut().pop().unwrap_or_default();
+        channel.stream.push(header, body, Some(tickets.ticket()));
+        links.touch_channel(id);
+        links.note_queued(&mut **wire);
+        Some(tickets)
+    }
+
+    #[inline(never)]
+    fn send_in_turn(&self, target: Target<'_>, message: Bufs<'_>, wait: &Wait) -> Result<()> {
         let send = || loop {
-            let Admitted {
-                channel,
-                permit,
-                follows_gap,
-            } = self.admit(target, Traffic::Messages, message.len(), wait)?;
-            // The channel has a copy, so nothing need be aborted at the deadline.
+            let Admitted { channel, permit } =
+                self.admit(target, Traffic::Messages, message.len(), wait)?;
             let result = self.complete(
                 wait,
                 || false,
@@ -76,12 +109,15 @@ impl Engine {
                     let channel = links.touch_channel(channel);
                     let channel =
                         channel.filter(|it| it.carrier != Carrier::None && it.phase == Phase::Open);
-                    channel.ok_or_else(gone)?.send(
-                        target.tag,
-                        message,
-                        completion.ticket(),
-                        permit,
-                        follows_gap,
+                    let outbound = &mut channel.ok_or_else(gone)?.outbound;
+                    let header = Header {
+                        tag: target.tag,
+                        ..Header::of(Kind::Message)
+                    };
+                    outbound.push(
+                        header,
+                        message.to_vec(),
+                        Owner::Sender(completion.ticket(), Some(permit)),
                     );
                     Ok(())
                 },
@@ -183,7 +219,6 @@ impl Engine {
             let Admitted {
                 channel: id,
                 permit,
-                ..
             } = self.admit(target, Traffic::Requests, bytes.len(), wait)?;
             let mut state = self.state.borrow_mut();
             let links = &mut state.as_mut().ok_or_else(Error::closed)?.links;

@@ -29,8 +29,7 @@ pub(super) struct Permit {
 
 impl Permit {
     /// The receiver gives both back.
-    #[inline]
-    pub(super) fn hand_over(self) {
+    fn hand_over(self) {
         self.window.hand_over();
         self.budget.hand_over();
     }

@@ -29,6 +29,7 @@ pub(super) struct Ticket {
 }
 
 impl Tickets {
+    #[inline]
     pub(super) fn ticket(self: &Rc<Self>) -> Ticket {
         self.tickets.set(self.tickets.get() + 1);
         Ticket {
@@ -43,7 +44,7 @@ impl Tickets {
     /// At the deadline, the tickets that have not been posted are withdrawn. If some are in flight
     /// it calls `abort`, and if that returns true it waits for them all the same (invariant 6).
     /// Like `post`, it runs in scheduler context, so that nothing that it drops parks in the engine.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run(
         self: &Rc<Self>,
         wait: &Wait,
@@ -51,6 +52,17 @@ impl Tickets {
         abort: impl FnOnce() -> bool,
     ) -> Result<()> {
         let pending = || abort_on_unwind(|| self.ticket().finish(post(self)));
+        if wait.deadline().is_none() {
+            self.completion.start_and_wait(wait, pending);
+            return self.result(false);
+        }
+        in_scheduler_context(pending);
+        self.wait(wait, abort)
+    }
+
+    /// The same, for tickets that have been handed out already.
+    #[inline(always)]
+    pub(super) fn wait(&self, wait: &Wait, abort: impl FnOnce() -> bool) -> Result<()> {
         let give_up = || {
             self.is_withdrawn.set(true);
             let is_lent = self.in_flight.get() > 0 && in_scheduler_context(abort);
@@ -59,13 +71,12 @@ impl Tickets {
             }
             is_lent
         };
-        let is_late = if wait.deadline().is_none() {
-            self.completion.start_and_wait(wait, pending);
-            false
-        } else {
-            in_scheduler_context(pending);
-            !self.completion.wait_or_abort(wait, None, give_up)
-        };
+        let is_late = !self.completion.wait_or_abort(wait, None, give_up);
+        self.result(is_late)
+    }
+
+    #[inline]
+    fn result(&self, is_late: bool) -> Result<()> {
         let failure = self
             .failure
             .take()
@@ -79,6 +90,7 @@ impl Ticket {
         self.operation.is_withdrawn.get()
     }
 
+    #[inline]
     pub(super) fn mark_posted(&mut self) {
         let operation = &self.operation;
         self.is_posted = true;

@@ -229,8 +229,8 @@ impl Engine {
                     (wanted == Access::Write && remote.was_repeated.is_none()).then_some(slot);
             }
             // A link that has been silent will not be made again soon.
-            let is_hopeless =
-                tries >= MOST_TRIES || only_slot.is_some() && error.severity >= Severity::LastLink;
+            let is_hopeless = tries >= MOST_TRIES
+                || only_slot.is_some() && error.severity() >= Severity::LastLink;
             if error.kind() != ErrorKind::PeerDown || is_hopeless {
                 return Err(error.sent_if(tries > 0));
             }

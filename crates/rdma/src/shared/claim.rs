@@ -114,7 +114,7 @@ impl Drop for LinkClaim {
                 state.claims.remove(&self.slot);
                 state.fail(why.clone());
             }
-            if why.severity == Severity::Conversation && self.conversation.end().is_none() {
+            if why.severity() == Severity::Conversation && self.conversation.end().is_none() {
                 self.member.end(state, why);
             }
         });

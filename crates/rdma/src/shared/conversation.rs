@@ -61,7 +61,7 @@ impl Member {
         let (was_live, was_up) = (mem::take(&mut state.is_live), mem::take(&mut state.is_up));
         match &why {
             _ if !was_up || self.node.closing.is_cancelled() => {}
-            why if why.is_passing => tracing::info!("the peer {} is down: {why}", state.label()),
+            why if why.is_passing() => tracing::info!("the peer {} is down: {why}", state.label()),
             why => tracing::warn!("the peer {} is down: {why}", state.label()),
         }
         state.last_failure = Some(why);
@@ -100,7 +100,7 @@ impl Member {
         let why = state.last_failure.clone().unwrap_or_else(Error::closed);
         if state.farewells > 0 {
             self.end(state, Error::passing("it has closed"));
-        } else if why.severity >= Severity::LastLink || self.node.closing.is_cancelled() {
+        } else if why.severity() >= Severity::LastLink || self.node.closing.is_cancelled() {
             self.end(state, why);
         } else {
             state.unlinked.get_or_insert((now(), why));
@@ -112,7 +112,7 @@ impl Member {
         let overdue = |state: &State| {
             let ((since, why), timeout) = (state.unlinked.as_ref()?, self.terms_in(state).timeout);
             // A dead process hangs up too, and this node cannot dial to find out.
-            let may_be_dead = why.severity == Severity::HangUp && state.claims.is_empty();
+            let may_be_dead = why.severity() == Severity::HangUp && state.claims.is_empty();
             let allowed = match may_be_dead && state.reconnector.is_none() {
                 true => REDIAL_TIME.clamp(timeout / 5, timeout),
                 false => timeout,

@@ -23,7 +23,7 @@ pub(crate) enum Letter {
         #[expect(dead_code, reason = "dropping it frees the budget")] Receipt,
     ),
     /// In a mailbox it names no peer, since that would keep the peer for ever.
-    End(Box<Error>),
+    End(Error),
 }
 
 impl Letter {
@@ -31,7 +31,7 @@ impl Letter {
     pub(crate) fn open(self) -> Result<Message> {
         match self {
             Self::Message(message, _) => Ok(message),
-            Self::End(why) => Err(*why),
+            Self::End(why) => Err(why),
         }
     }
 }
@@ -71,7 +71,7 @@ impl Contents {
     }
 
     /// Returns a letter that was refused, which must be dropped outside the lock.
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, letter: Letter) -> Option<Letter> {
         match &self.destination {
             Destination::Here => self.letters.push_back(letter),
@@ -87,11 +87,11 @@ impl Contents {
     fn put_end(&mut self, from: &Arc<Member>, why: Error) {
         let is_gap = why.is_gap();
         match (&self.destination, self.letters.back_mut()) {
-            (Destination::Here, Some(Letter::End(last))) if is_gap => **last = why,
+            (Destination::Here, Some(Letter::End(last))) if is_gap => *last = why,
             (Destination::Here, Some(Letter::End(_))) => {}
-            (Destination::Here, _) => self.letters.push_back(Letter::End(why.into())),
+            (Destination::Here, _) => self.letters.push_back(Letter::End(why)),
             _ if is_gap && !self.ends_in_gap => {
-                drop(self.put(Letter::End(why.about(Peer::new(from)).into())));
+                drop(self.put(Letter::End(why.about(Peer::new(from)))));
             }
             _ => {}
         }
@@ -122,32 +122,27 @@ impl Mailbox {
         })))
     }
 
-    /// Its sender may say that the message `follows_gap`. That is news if the mailbox did not exist then.
-    #[inline]
-    pub(crate) fn deliver(
-        &self,
-        message: Message,
-        receipt: Receipt,
-        conversation: u64,
-        follows_gap: bool,
-    ) {
-        let news = follows_gap.then(|| {
-            let why = Error::down(format!("the peer {} was out of touch", message.peer));
-            (Arc::clone(message.peer.member()), why.with_gap())
-        });
+    /// The sender says that its next message follows a gap. That is news if the mailbox did not exist then.
+    pub(crate) fn note_gap(&self, from: &Arc<Member>, conversation: u64) {
+        let why = Error::down(format!("the peer {} was out of touch", from.label())).with_gap();
+        let mut contents = self.0.lock();
+        if conversation >= contents.first_conversation
+            && !contents.began_after_gap.unwrap_or(contents.ends_in_gap)
+        {
+            contents.put_end(from, why);
+            contents.began_after_gap = Some(true);
+            contents.wake_one(0, 0);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn deliver(&self, message: Message, receipt: Receipt, conversation: u64) {
         let mut contents = self.0.lock();
         if conversation < contents.first_conversation {
             return drop(contents);
         }
-        let ends_in_gap = contents.ends_in_gap;
-        if !*contents.began_after_gap.get_or_insert(ends_in_gap)
-            && let Some((from, why)) = news
-        {
-            contents.put_end(&from, why);
-            contents.began_after_gap = Some(true);
-            contents.wake_one(0, 0);
-        }
-        contents.ends_in_gap = false;
+        let ends_in_gap = mem::take(&mut contents.ends_in_gap);
+        contents.began_after_gap.get_or_insert(ends_in_gap);
         let refused = contents.put(Letter::Message(message, receipt));
         contents.wake_one(0, 0);
         drop(contents);
@@ -182,7 +177,7 @@ impl Mailbox {
     }
 
     /// Parks until the next letter.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&self, wait: &Wait) -> Result<Letter, Nothing> {
         loop {
             let mut contents = self.0.lock();
@@ -211,7 +206,7 @@ impl Mailbox {
         let letters = mem::take(&mut contents.letters).into_iter();
         let refused = Vec::from_iter(letters.filter_map(|letter| match letter {
             Letter::End(why) if !why.is_gap() => None,
-            Letter::End(why) => contents.put(Letter::End(why.about(Peer::new(from)).into())),
+            Letter::End(why) => contents.put(Letter::End(why.about(Peer::new(from)))),
             message => contents.put(message),
         }));
         contents.wake_all(0);

@@ -74,7 +74,7 @@ impl State {
     }
 
     pub(crate) fn fail(&mut self, why: Error) {
-        self.failures += u64::from(!why.is_passing);
+        self.failures += u64::from(!why.is_passing());
         self.last_failure = Some(why);
     }
 }

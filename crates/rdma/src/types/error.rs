@@ -9,14 +9,18 @@ use crate::hooks::Peer;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, with its [`kind`](Self::kind) and its [`outcome`](Self::outcome). No method parks.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+/// Boxed, so that a result fits in registers.
 #[derive(Clone, Debug)]
-pub struct Error {
+struct Details {
     kind: ErrorKind,
     /// `None` where nothing was to be sent.
     outcome: Option<Outcome>,
     /// It is no fault, or mends itself, so it is no cause to warn or to stop connecting.
-    pub(crate) is_passing: bool,
-    pub(crate) severity: Severity,
+    is_passing: bool,
+    severity: Severity,
     is_gap: bool,
     peer: Option<Peer>,
     message: String,
@@ -84,8 +88,9 @@ pub enum Outcome {
 }
 
 impl Error {
+    #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self {
+        Self(Box::new(Details {
             kind,
             outcome: None,
             is_passing: false,
@@ -93,7 +98,20 @@ impl Error {
             is_gap: false,
             peer: None,
             message: message.to_string(),
-        }
+        }))
+    }
+
+    fn changed(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(&mut self.0);
+        self
+    }
+
+    pub(crate) fn is_passing(&self) -> bool {
+        self.0.is_passing
+    }
+
+    pub(crate) fn severity(&self) -> Severity {
+        self.0.severity
     }
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
@@ -140,28 +158,19 @@ impl Error {
     }
 
     pub(crate) fn of(self, severity: Severity) -> Self {
-        Self { severity, ..self }
+        self.changed(|it| it.severity = severity)
     }
 
     pub(crate) fn with_gap(self) -> Self {
-        Self {
-            is_gap: true,
-            ..self
-        }
+        self.changed(|it| it.is_gap = true)
     }
 
     pub(crate) fn about(self, peer: Peer) -> Self {
-        Self {
-            peer: Some(peer),
-            ..self
-        }
+        self.changed(|it| it.peer = Some(peer))
     }
 
     pub(crate) fn passing(message: impl fmt::Display) -> Self {
-        Self {
-            is_passing: true,
-            ..Self::down(message)
-        }
+        Self::down(message).changed(|it| it.is_passing = true)
     }
 
     /// For a class that could not get its reserve.
@@ -194,10 +203,7 @@ impl Error {
     }
 
     pub(crate) fn with(self, outcome: Outcome) -> Self {
-        Self {
-            outcome: Some(outcome),
-            ..self
-        }
+        self.changed(|it| it.outcome = Some(outcome))
     }
 
     pub(crate) fn sent_if(self, was_sent: bool) -> Self {
@@ -209,51 +215,59 @@ impl Error {
     }
 
     pub(crate) fn within(self, context: impl fmt::Display) -> Self {
-        Self {
-            message: format!("{context}: {}", self.message),
-            ..self
-        }
+        self.changed(|it| it.message = format!("{context}: {}", it.message))
     }
 
     /// Whether a link broke before the operation had left, so that another link may take it.
     pub(crate) fn is_worth_rerouting(&self) -> bool {
-        self.kind == ErrorKind::PeerDown && self.outcome() == Outcome::NotSent
+        self.0.kind == ErrorKind::PeerDown && self.outcome() == Outcome::NotSent
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// What the operation did at the peer.
     pub fn outcome(&self) -> Outcome {
-        self.outcome.unwrap_or(Outcome::NotSent)
+        self.0.outcome.unwrap_or(Outcome::NotSent)
     }
 
     /// Whether it marks a gap in a stream: messages whose `send` had succeeded may have been lost here,
     /// because the peer was declared down or restarted. Its kind is then `PeerDown`.
     pub fn is_gap(&self) -> bool {
-        self.is_gap
+        self.0.is_gap
     }
 
     /// The peer whose stream has ended or has a [gap](Self::is_gap).
     pub fn peer(&self) -> Option<&Peer> {
-        self.peer.as_ref()
+        self.0.peer.as_ref()
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outcome = match self.outcome {
+        let outcome = match self.0.outcome {
             Some(Outcome::NotSent) => " (not sent)",
             Some(Outcome::Unknown) => " (outcome unknown)",
             Some(Outcome::Handled) | None => "",
         };
-        let gap = match self.is_gap {
+        let gap = match self.0.is_gap {
             true => "; earlier messages may have been lost",
             false => "",
         };
-        write!(f, "{}{outcome}{gap}", self.message)
+        write!(f, "{}{outcome}{gap}", self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error")
+            .field("kind", &self.0.kind)
+            .field("outcome", &self.0.outcome)
+            .field("is_gap", &self.0.is_gap)
+            .field("message", &self.0.message)
+            .finish()
     }
 }
 
@@ -262,7 +276,7 @@ impl std::error::Error for Error {}
 /// The `io::Error` carries the error, or for a cancellation `rmi::Error::Cancelled`.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match error.kind {
+        let kind = match error.0.kind {
             ErrorKind::Cancelled => return rmi_runtime::Error::Cancelled.into(),
             ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
             ErrorKind::Refused => io::ErrorKind::ConnectionRefused,

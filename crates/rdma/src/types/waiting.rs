@@ -22,7 +22,7 @@ pub(crate) fn check_deadline(wait: &Wait) -> Result<()> {
 
 /// Parks in the monitor's line, unless its value says otherwise. The caller looks again afterwards,
 /// and a wait that was cut short fails the next time.
-#[inline]
+#[inline(always)]
 pub(crate) fn stand_in<T>(
     line: &Monitor<T>,
     wait: &Wait,
