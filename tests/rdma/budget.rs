@@ -136,11 +136,15 @@ fn replies_that_all_come_at_once_are_discarded_past_the_budget_and_then_paced() 
         ..setup()
     };
     small.run(|node| {
-        let (together, (answered, answers)) =
-            (rmi::sync::Barrier::new(32), std::sync::mpsc::channel());
+        let (together, go) = (
+            std::sync::Arc::new(rmi::sync::Barrier::new(33)),
+            rmi::CancelToken::new(),
+        );
+        let ((answered, answers), (ready, released)) =
+            (std::sync::mpsc::channel(), (together.clone(), go.clone()));
         let answer = move |request: rmi::rdma::Message| {
             match request[0] {
-                1 => answered.send(together.wait()).unwrap(),
+                1 => answered.send((ready.wait(), released.wait())).unwrap(),
                 2 => rmi::sleep(SHORT),
                 _ => return Ok(Vec::new()),
             }
@@ -156,7 +160,8 @@ fn replies_that_all_come_at_once_are_discarded_past_the_budget_and_then_paced() 
         let own = peer.clone();
         let first = runtime.handle().spawn(move || {
             let calls = start(&own, 1);
-            (0..40).for_each(|_| own.send(9, b"among the requests").unwrap());
+            together.wait();
+            go.cancel();
             // Holds the reactor, so that the replies cannot leave.
             assert_eq!(answers.iter().take(32).count(), 32);
             calls.map(|call| call.wait())

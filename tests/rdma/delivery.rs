@@ -27,7 +27,7 @@ fn a_stream_and_a_call_come_through_a_reactor_that_is_held_past_the_timeout() {
                     count += 1;
                     rmi::sleep(SHORT);
                 }
-                peer.flush().unwrap();
+                peer.flush(TAG).unwrap();
                 (count, called)
             });
             eventually(|| peer.links().len() == 1);
@@ -68,9 +68,12 @@ fn both_sides_meet_a_gap_once_at_its_place_although_the_peer_is_up_again() {
                 .and(from.wait_until_up(LONG))
                 .unwrap();
         };
-        send(TAG, 1).and(send(TAG + 1, 1)).and(to.flush()).unwrap();
+        send(TAG, 1)
+            .and(send(TAG + 1, 1))
+            .and(to.flush(TAG))
+            .unwrap();
         assert_eq!(number(inbox.recv()), 1);
-        send(TAG + 1, 2).and(to.flush()).unwrap();
+        send(TAG + 1, 2).and(to.flush(TAG + 1)).unwrap();
         bounce();
 
         for tag in [TAG, TAG + 1] {
@@ -98,8 +101,9 @@ fn both_sides_meet_a_gap_once_at_its_place_although_the_peer_is_up_again() {
         // The last message of a stream has no send after it.
         send(TAG + 3, 4).unwrap();
         bounce();
-        assert!(to.flush().unwrap_err().is_gap());
-        to.flush().unwrap();
+        to.flush(TAG + 4).unwrap();
+        assert!(to.flush(TAG + 3).unwrap_err().is_gap());
+        to.flush(TAG + 3).unwrap();
     });
 }
 
@@ -171,5 +175,53 @@ fn a_transfer_past_its_deadline_fails_alone_even_on_the_only_link() {
         assert_eq!(taken, Vec::from_iter((0..50).flat_map(u32::to_le_bytes)));
         assert!(Order::Revoke.give(peer)[4096..] == [0; 4096]);
         assert_eq!(events.try_iter().count(), 1);
+    });
+}
+
+#[test]
+fn a_peer_that_is_forgotten_and_named_again_starts_a_new_conversation() {
+    setup().run(|node| {
+        let sender = setup().builder('b').build(&rmi::Handle::current()).unwrap();
+        let (inbox, first) = (
+            node.inbox(TAG),
+            sender.connect(node.local_addrs()[0]).unwrap(),
+        );
+        first
+            .send(TAG, &1u32.to_le_bytes())
+            .and(first.flush(TAG))
+            .unwrap();
+        first.disconnect();
+        let second = sender.peer(node.local_addrs()[0]).unwrap();
+        second.timeout(LONG).send(TAG, &2u32.to_le_bytes()).unwrap();
+        assert_eq!(number(inbox.recv()), 1);
+        assert!(inbox.recv().unwrap_err().is_gap());
+        assert_eq!(number(inbox.recv()), 2);
+    });
+}
+
+#[test]
+fn an_inbox_tells_of_a_crash_before_the_first_message_that_it_gets_from_the_peer() {
+    impatient().run(|node| {
+        let at = |address: &str| Setup {
+            listen: vec![address.to_owned()],
+            ..impatient()
+        };
+        let (inbox, events, mut remote) =
+            (node.inbox(TAG), node.events(), at("127.0.5.5:0").remote());
+        let peer = remote.connect(node);
+        remote.kill();
+        let _again = at(&remote.addresses[0]).remote();
+        events
+            .iter()
+            .find(|event| matches!(event, Event::Restarted(_)));
+        peer.wait_until_up(LONG).unwrap();
+        assert!(inbox.is_empty());
+        Order::Give {
+            tag: TAG,
+            threads: 1,
+            len: 4,
+        }
+        .give(&peer);
+        assert!(inbox.recv().unwrap_err().is_gap() && inbox.recv().is_ok());
     });
 }

@@ -260,7 +260,7 @@ fn a_node_sends_to_itself_and_reads_and_writes_its_own_memory() {
         let own = node.peer(node.local_addrs()[0]).unwrap();
         assert!(own == node.local() && own.is_up());
         let long = pattern(1 << 20, 1);
-        own.send(9, &long).and(own.flush()).unwrap();
+        own.send(9, &long).and(own.flush(9)).unwrap();
         assert!(*own.recv(9).unwrap() == long);
         node.serve(WHERE, |_| Ok(vec![rmi::current_reactor().unwrap() as u8]))
             .unwrap();

@@ -74,8 +74,7 @@ fn send(side: usize, tag: u16, peer: &Peer, record: &Shared) {
             Err(error) => assert_eq!(error.kind(), ErrorKind::PeerDown),
         }
     }
-    // It gets past a gap that is still untold, and this stream's reactor has no other.
-    while let Err(error) = peer.flush() {
+    if let Err(error) = peer.flush(tag) {
         assert!(error.is_gap(), "{error}");
         note(Seen::Gap);
     }

@@ -11,7 +11,8 @@ use rmi::{CancelToken, Handle};
 
 use crate::support::*;
 
-/// By replica: how many milliseconds it takes, or `None` to refuse. It gives the data back.
+/// By replica: how many milliseconds it takes, or `None` to refuse. From 1,000 to 2,000 it takes 1,000 less, and fails.
+/// It gives the data back.
 const STORE: Service<[Option<u64>; 3], usize, String> = Service::new(1, "store");
 
 struct Cluster {
@@ -40,8 +41,13 @@ fn check(test: fn(Cluster)) {
                 Arc::clone(&log),
             );
             let store = move |times: [Option<u64>; 3], call: &mut rmi::rdma::Context<'_>| {
-                let time = Duration::from_millis(times[index].ok_or("it is full")?);
-                let was_cancelled = CancelToken::current().wait_timeout(time);
+                let time = times[index].ok_or("it is full")?;
+                if (1000..2000).contains(&time) {
+                    rmi::sleep(Duration::from_millis(time - 1000));
+                    return Err("it failed late".to_owned());
+                }
+                let was_cancelled =
+                    CancelToken::current().wait_timeout(Duration::from_millis(time));
                 log.lock().push((index, was_cancelled));
                 let data = call.take_data();
                 call.reply_with(if call.room() > 0 {
@@ -179,6 +185,9 @@ fn a_slow_replica_holds_no_quorum_up_and_is_lent_a_bounded_amount() {
         assert!(rmi::now() - began < 10 * SHORT);
         assert_eq!(rounds, [&["Pending"; 4][..], &["Busy NotSent"; 6]].concat());
 
+        let late = request.timeout(SHORT).quorum(&peers, 3).unwrap_err();
+        assert_eq!(fates(late.replies()), ["0", "TimedOut NotSent", "2"]);
+
         // One that is needed is waited for.
         let slow = STORE.with(&[Some(100), None, None]).data(&data);
         let started = [(); 4].map(|()| slow.start(&peers[0]));
@@ -220,6 +229,10 @@ fn a_hedge_asks_the_next_peer_after_its_delay_or_a_failure_and_cancels_the_loser
             assert_eq!(
                 hedge([Some(80), None, None]),
                 ("0, it is full, it is full".into(), 8)
+            );
+            assert_eq!(
+                hedge([Some(1061), Some(900), Some(20)]),
+                ("it failed late, Cancelled Unknown, 2".into(), 8)
             );
             assert_eq!(
                 hedge([None; 3]),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fixedbitset::FixedBitSet;
 use rmi::block;
 use rmi::io::IoBuf;
-use rmi::rdma::{self, CallError, Node, Peer, Service};
+use rmi::rdma::{CallError, Node, Peer, Service};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -76,8 +76,14 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(node: Node, address: String, beat: Duration) -> rdma::Result<Self> {
-        let peer = node.peer(&address)?;
+    pub fn new(node: Node, address: String, beat: Duration) -> block::Result<Self> {
+        let peer = node.peer(&address).map_err(std::io::Error::from)?;
+        if peer == node.local() {
+            let problem = format!(
+                "{address} is this node's own address, and the peer must be the other node"
+            );
+            return Err(block::Error::new(block::ErrorKind::InvalidInput, problem));
+        }
         Ok(Self {
             node,
             address,

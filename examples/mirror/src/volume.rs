@@ -114,7 +114,7 @@ impl Mirror {
             class.cap(1024).reserve(2).build(&Handle::current())
         };
         let (timeout, beat) = (settings.timeout, settings.beat());
-        let link = Link::new(node, settings.peer.clone(), beat).map_err(std::io::Error::from)?;
+        let link = Link::new(node, settings.peer.clone(), beat)?;
         let volume = Arc::new(Volume {
             replica,
             link,
@@ -274,10 +274,12 @@ impl BlockDevice for Mirror {
                 let read = link::READ
                     .with(&request)
                     .timeout(volume.settings.request_timeout);
-                volume
+                let ((), got) = volume
                     .link
-                    .with(|peer| read.call_into(peer, into.reborrow()))
-                    .map(drop)
+                    .with(|peer| read.call_into(peer, into.reborrow()))?;
+                (got == len)
+                    .then_some(())
+                    .ok_or_else(|| Failure::Lost("a reply has the wrong length".into()))
             }
         })
     }

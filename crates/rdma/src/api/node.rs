@@ -78,6 +78,7 @@ impl Node {
             inboxes: Inboxes::new(),
             handlers: Handlers::default(),
             closing: CancelToken::new(),
+            conversations: AtomicU64::new(0),
             bounces: AtomicU64::new(0),
             shared_links: OnceLock::new(),
             polls_rarely: AtomicBool::new(false),

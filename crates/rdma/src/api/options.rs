@@ -29,6 +29,8 @@ pub struct Options<'a> {
     pub(super) deadline: Option<Instant>,
     pub(super) shard: Option<usize>,
     pub(super) may_queue: bool,
+    /// Whether the caller tries again after `Busy`, and so need not wait for a grant at all.
+    pub(super) will_retry: bool,
 }
 
 impl<'a> Options<'a> {
@@ -38,6 +40,7 @@ impl<'a> Options<'a> {
             deadline: None,
             shard: None,
             may_queue: true,
+            will_retry: false,
         }
     }
 
@@ -87,9 +90,9 @@ impl<'a> Options<'a> {
 
     /// Like [`Peer::flush`].
     #[track_caller]
-    pub fn flush(self) -> Result<()> {
+    pub fn flush(self, tag: u16) -> Result<()> {
         let wait = self.wait(&"rdma flush");
-        self.with_engine(&wait, |engine| engine.flush(self.peer, &wait))
+        self.with_engine(&wait, |engine| engine.flush(self.peer, tag, &wait))
     }
 
     /// Like [`Peer::recv`]. With a timeout of zero it never waits for a message.
@@ -218,6 +221,7 @@ impl<'a> Options<'a> {
             peer: self.peer,
             tag,
             may_queue: self.may_queue,
+            will_retry: self.will_retry,
         }
     }
 

@@ -25,14 +25,14 @@ impl Peer {
         self.options().send(tag, message)
     }
 
-    /// Parks until the peer's node has every message that this reactor has sent to it, of any tag. Call it
+    /// Parks until the peer's node has every message of `tag` that this reactor has sent to it. Call it
     /// after a stream's last message, which has no later `send` to tell of its loss.
     ///
     /// # Errors
     /// `PeerDown`, as a [gap](crate::Error::is_gap), if some may have been lost. `Cancelled`.
     #[track_caller]
-    pub fn flush(&self) -> Result<()> {
-        self.options().flush()
+    pub fn flush(&self, tag: u16) -> Result<()> {
+        self.options().flush(tag)
     }
 
     /// Parks until this peer's next message of `tag`, whichever reactor that arrives on.

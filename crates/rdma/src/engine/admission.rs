@@ -24,6 +24,8 @@ pub(crate) struct Target<'a> {
     pub(crate) tag: u16,
     /// Whether it may wait for a link, its window or the budget.
     pub(crate) may_queue: bool,
+    /// If it may not: whether it is tried again, and so need not wait for an answer when it asks for a grant.
+    pub(crate) will_retry: bool,
 }
 
 pub(super) struct Admitted {
@@ -80,6 +82,8 @@ impl Engine {
             })?;
             if let Some(chosen) = choose()? {
                 return Ok(chosen);
+            } else if member.node.closing.is_cancelled() {
+                return Err(Error::closed());
             }
             let state = lock(&member.state);
             let is_refused = state
@@ -120,6 +124,7 @@ impl Engine {
             peer,
             tag,
             may_queue,
+            ..
         } = target;
         let (member, key) = (peer.member(), (traffic.kind(), tag));
         let lane = (traffic == Traffic::Messages).then_some(tag);
@@ -195,7 +200,7 @@ impl Engine {
         };
         let full = "it holds as much of this node's as peer_memory allows";
         let limit = (!target.may_queue).then(|| {
-            match cost > target.peer.member().terms().standing_grant() / 2 {
+            match !target.will_retry && cost > target.peer.member().terms().standing_grant() / 2 {
                 true => now() + ASKING_TIME,
                 false => now(),
             }

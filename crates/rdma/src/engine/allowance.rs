@@ -9,11 +9,15 @@ use super::gate::Gate;
 use crate::types::packet::lead;
 use crate::types::{Result, stand_in};
 
+const MOST_STALLED_TICKS: u32 = 10;
+
 /// Both counts run from the start of the conversation, and wrap.
 pub(super) struct Allowance {
     granted: Cell<u32>,
     used: Cell<u32>,
     is_gone: Cell<bool>,
+    /// For how long a sender has waited with no grant.
+    stalled_ticks: Cell<u32>,
     /// One sender at a time waits for a grant, so that short messages cannot starve a long one.
     turnstile: Rc<Gate>,
     line: Monitor<()>,
@@ -28,6 +32,7 @@ impl Allowance {
             granted: Cell::new(0),
             used: Cell::new(0),
             is_gone: Cell::new(false),
+            stalled_ticks: Cell::new(0),
             turnstile: Gate::new(1),
             line: Monitor::new(()),
         })
@@ -80,15 +85,26 @@ impl Allowance {
     pub(super) fn note_grant(&self, total: u32) {
         if lead(total, self.granted.get()).is_some() {
             self.granted.set(total);
+            self.stalled_ticks.set(0);
             self.wake();
         }
     }
 
-    /// Gives up what is left beyond `kept`, as after a long message that was withdrawn.
+    /// Gives up what is left beyond `kept`, as after a long message that was withdrawn. Call it on each tick.
+    ///
+    /// A sender that waits keeps it, unless no grant has come for a while: that surplus may be what fills the
+    /// receiver's budget.
     pub(super) fn take_surplus(&self, kept: usize) -> Option<u32> {
+        let is_awaited = self.turnstile.is_in_use();
+        self.stalled_ticks.set(if is_awaited {
+            self.stalled_ticks.get().saturating_add(1)
+        } else {
+            0
+        });
         let surplus = self.left().saturating_sub(kept) as u32;
-        (surplus > 0 && !self.turnstile.is_in_use()).then(|| {
+        (surplus > 0 && (!is_awaited || self.stalled_ticks.get() > MOST_STALLED_TICKS)).then(|| {
             self.used.set(self.used.get().wrapping_add(surplus));
+            self.wake();
             surplus
         })
     }
@@ -120,5 +136,43 @@ impl Drop for Spent {
             self.0.used.set(self.0.used.get().wrapping_sub(self.1));
             self.0.wake();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn a_sender_whose_own_unused_grant_fills_the_budget_gives_it_back_and_asks_for_all_it_needs() {
+        let _limit = rmi_testkit::time_limit();
+        rmi_runtime::Runtime::new().unwrap().block_on(|| {
+            let (allowance, asked) = (Allowance::new(), Rc::new(RefCell::new(Vec::new())));
+            allowance.note_grant(200);
+            let (own, log) = (Rc::clone(&allowance), Rc::clone(&asked));
+            let sender = rmi_runtime::spawn_local(move || {
+                own.take(300, &Wait::new(&"a test"), |total| {
+                    log.borrow_mut().push(total)
+                })
+                .unwrap()
+                .hand_over();
+            });
+            let until_asked = |count: usize| {
+                while asked.borrow().len() < count {
+                    rmi_runtime::yield_now();
+                }
+            };
+            until_asked(1);
+            assert_eq!(
+                (0..=MOST_STALLED_TICKS).find_map(|_| allowance.take_surplus(10)),
+                Some(190)
+            );
+            until_asked(2);
+            assert_eq!(*asked.borrow(), [300, 490]);
+            allowance.note_grant(490);
+            sender.join().unwrap();
+        });
     }
 }

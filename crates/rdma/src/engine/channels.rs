@@ -33,7 +33,13 @@ impl Route {
         Some(self.links[self.turn.checked_rem(self.links.len())?])
     }
 
-    pub(super) fn channels(&self) -> impl Iterator<Item = ChannelId> {
+    /// A tag's messages keep to one.
+    #[inline]
+    pub(super) fn channel_of(&self, tag: u16) -> Option<ChannelId> {
+        self.channels[usize::from(tag) % self.channels.len()]
+    }
+
+    fn channels(&self) -> impl Iterator<Item = ChannelId> {
         self.channels.iter().flatten().copied()
     }
 }
@@ -113,7 +119,7 @@ impl Channels {
             .filter(|it| it.conversation.end().is_none())?;
         let id = match (&route.channels[..], tag) {
             (&[only], _) => only,
-            (all, Some(tag)) => all[usize::from(tag) % all.len()],
+            (_, Some(tag)) => route.channel_of(tag),
             (all, None) => {
                 let is_carried = |id: &ChannelId| {
                     let channel = self.all[id.index as usize].as_ref();
@@ -130,17 +136,15 @@ impl Channels {
 
     /// Whether this reactor has had a link to `peer` in the present conversation, in the lane of `tag`.
     pub(super) fn has_been_linked(&self, peer: u64, tag: Option<u16>) -> bool {
-        let Some(Route { channels, .. }) = self.routes.get(&peer) else {
-            return false;
+        let is_linked = |id: ChannelId| {
+            self.all[id.index as usize]
+                .as_ref()
+                .is_some_and(|it| it.has_been_up)
         };
-        let lanes = tag.map_or(&channels[..], |tag| {
-            &channels[usize::from(tag) % channels.len()..][..1]
-        });
-        let mut channels = lanes
-            .iter()
-            .flatten()
-            .filter_map(|id| self.all[id.index as usize].as_ref());
-        channels.any(|channel| channel.has_been_up)
+        self.routes.get(&peer).is_some_and(|route| match tag {
+            Some(tag) => route.channel_of(tag).is_some_and(is_linked),
+            None => route.channels().any(is_linked),
+        })
     }
 
     /// Ends the channels to `peer`, if their conversation has ended.

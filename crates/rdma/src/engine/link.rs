@@ -142,6 +142,9 @@ impl Link {
         else {
             return;
         };
+        if channel.conversation.end().is_some() {
+            return;
+        }
         let is_carrier = channel.carrier == Carrier::Link(address.link);
         let (depth, expected) = (
             if has_credits {

@@ -357,7 +357,11 @@ impl Sink for Links {
         let told = match &session {
             Some(session) if why.kind() != ErrorKind::Closed => {
                 let peer = session.claim.member.label();
-                Error::down(format!("the link to {peer} broke: {why}")).of(why.severity())
+                let message = format!("the link to {peer} broke: {why}");
+                match why.is_passing() || why.kind() == ErrorKind::AccessDenied {
+                    true => Error::passing(message).of(why.severity()),
+                    false => Error::down(message).of(why.severity()),
+                }
             }
             _ => why.clone(),
         };

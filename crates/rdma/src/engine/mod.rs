@@ -198,7 +198,9 @@ impl State {
         let has_worked = self.links.pump_local();
         self.wire.flush(&mut self.links);
         match self.wire.poll(&mut self.links) | has_worked {
-            _ if self.is_closing && !self.links.has_sessions() => Activity::Done,
+            _ if self.is_closing && !self.links.has_sessions() && !self.wire.is_aiming() => {
+                Activity::Done
+            }
             true => Activity::Busy,
             false => Activity::Idle,
         }

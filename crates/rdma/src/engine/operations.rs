@@ -76,7 +76,7 @@ impl Engine {
         // The channel has a copy, so nothing need be aborted at the deadline.
         let result = tickets.wait(wait, || false);
         self.reuse(tickets);
-        result.map_err(|error| self.tell_of_gap(error, target.peer, Some(target.tag)))
+        result.map_err(|error| self.tell_of_gap(error, target.peer, target.tag))
     }
 
     /// Numbers a short message that has nothing to wait for, in a tag that has been used before.
@@ -126,40 +126,34 @@ impl Engine {
                 return result;
             }
         };
-        send().map_err(|error| self.tell_of_gap(error, target.peer, Some(target.tag)))
+        send().map_err(|error| self.tell_of_gap(error, target.peer, target.tag))
     }
 
     /// Marks the first failure after messages may have been lost.
     #[cold]
-    fn tell_of_gap(&self, error: Error, peer: &Peer, tag: Option<u16>) -> Error {
+    fn tell_of_gap(&self, error: Error, peer: &Peer, tag: u16) -> Error {
         match error.kind() == ErrorKind::PeerDown && peer.member().tell_of_gap(self.reactor, tag) {
             true => error.with_gap().about(peer.clone()),
             false => error,
         }
     }
 
-    /// Parks until the peer has acknowledged every message that this reactor has sent to it.
-    pub(crate) fn flush(&self, peer: &Peer, wait: &Wait) -> Result<()> {
+    /// Parks until the peer has acknowledged every message of `tag` that this reactor has sent to it.
+    pub(crate) fn flush(&self, peer: &Peer, tag: u16, wait: &Wait) -> Result<()> {
         let member = peer.member();
-        let channels = self.with_no_parking(|State { links, .. }| {
+        let channel = self.with_no_parking(|State { links, .. }| {
             links.channels.end_if_over(member.id);
-            Ok(Vec::from_iter(
-                links
-                    .channels
-                    .routes
-                    .get(&member.id)
-                    .iter()
-                    .flat_map(|it| it.channels()),
-            ))
+            Ok(links
+                .channels
+                .routes
+                .get(&member.id)
+                .and_then(|it| it.channel_of(tag)))
         })?;
-        let flushed = channels
-            .into_iter()
-            .try_for_each(|id| self.flush_channel(member, id, wait));
-        match flushed {
-            Ok(()) if member.tell_of_gap(self.reactor, None) => {
+        match channel.map_or(Ok(()), |id| self.flush_channel(member, id, wait)) {
+            Ok(()) if member.tell_of_gap(self.reactor, tag) => {
                 Err(out_of_touch(peer).with_gap().about(peer.clone()))
             }
-            flushed => flushed.map_err(|error| self.tell_of_gap(error, peer, None)),
+            flushed => flushed.map_err(|error| self.tell_of_gap(error, peer, tag)),
         }
     }
 
@@ -255,7 +249,7 @@ impl Engine {
         clippy::redundant_allocation,
         reason = "cores do not share the outer count"
     )]
-    pub(crate) fn mailbox(&self, from: &Member, tag: u16) -> Option<Rc<Arc<Mailbox>>> {
+    pub(crate) fn mailbox(&self, from: &Arc<Member>, tag: u16) -> Option<Rc<Arc<Mailbox>>> {
         let mut state = self.state.borrow_mut();
         let known = &mut state
             .as_mut()?

@@ -26,7 +26,7 @@ use crate::types::{
 };
 use crate::wire::{LinkId, Sink, TRANSFER_BYTES, TRANSFER_DEPTH, Transfer, Wire};
 
-/// A transfer whose link breaks this often fails, in case it is the cause.
+/// A transfer fails when its link has broken this often for no known cause, since it may be the cause.
 const MOST_TRIES: usize = 16;
 
 /// The far end of a transfer.
@@ -173,7 +173,8 @@ impl Engine {
         } else {
             Access::Write
         };
-        let (member, mut only_slot, mut tries) = (remote.peer.member(), None, 0);
+        let (member, mut only_slot) = (remote.peer.member(), None);
+        let (mut was_sent, mut tries) = (false, 0);
         loop {
             let mut attempt = || {
                 check_deadline(wait)?;
@@ -220,10 +221,10 @@ impl Engine {
                 Ok(None) => return Ok(false),
                 Ok(Some((_, Ok(())))) => return Ok(true),
                 Ok(Some((slot, Err(error)))) => (slot, error),
-                Err(error) => return Err(Error::sent_if(error, tries > 0)),
+                Err(error) => return Err(Error::sent_if(error, was_sent)),
             };
             if error.outcome() == Outcome::Unknown {
-                tries += 1;
+                (was_sent, tries) = (true, tries + usize::from(!error.is_passing()));
                 remote.was_repeated.inspect(|it| it.store(true, Relaxed));
                 only_slot =
                     (wanted == Access::Write && remote.was_repeated.is_none()).then_some(slot);
@@ -232,7 +233,7 @@ impl Engine {
             let is_hopeless = tries >= MOST_TRIES
                 || only_slot.is_some() && error.severity() >= Severity::LastLink;
             if error.kind() != ErrorKind::PeerDown || is_hopeless {
-                return Err(error.sent_if(tries > 0));
+                return Err(error.sent_if(was_sent));
             }
         }
     }
@@ -263,7 +264,7 @@ impl Engine {
                 if !transfers.forsake_withdrawn(link.link, &mut **wire) {
                     links.broke(
                         link.link,
-                        Error::down("a read or a write on it passed its deadline"),
+                        Error::passing("a read or a write on it passed its deadline"),
                     );
                 }
                 Ok(())

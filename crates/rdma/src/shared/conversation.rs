@@ -1,10 +1,11 @@
 //! A *conversation* is the time in which two nodes lose no message. It outlasts broken links, and ends
 //! when either node declares the other down.
 //!
-//! Each node numbers its own conversations with a peer. The handshake of every link compares the numbers,
+//! Each node numbers its own conversations. The handshake of every link compares the numbers,
 //! so a node that has not noticed an end learns of it before any further message.
 
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use rmi_runtime::raw::waiting::now;
 use serde::{Deserialize, Serialize};
 
 use super::member::State;
-use super::{Command, Event, Member, Peer};
+use super::{Command, Event, Member, Peer, Shared};
 use crate::types::{Error, Result, Severity, lock};
 
 /// How long a node that has hung up on every link has to dial again, unless the timeout is long.
@@ -24,8 +25,8 @@ pub(crate) struct Conversation {
 }
 
 impl Conversation {
-    pub(super) fn new(number: u64) -> Arc<Self> {
-        let end = OnceLock::new();
+    pub(super) fn new(node: &Shared) -> Arc<Self> {
+        let (number, end) = (node.conversations.fetch_add(1, Relaxed), OnceLock::new());
         Arc::new(Self { number, end })
     }
 
@@ -67,17 +68,19 @@ impl Member {
         state.last_failure = Some(why);
         (state.their_number, state.unlinked) = (None, None);
         state.claims.clear();
-        let next = Conversation::new(state.conversation.number + 1);
+        let next = Conversation::new(&self.node);
         let (ended, told) = (
             mem::replace(&mut state.conversation, next),
             self.why_down_in(state),
         );
+        // First, so that no link acknowledges a message that a mailbox then finds too late.
+        drop(ended.end.set(told.clone()));
         if was_live {
+            state.ended_in_gap = !is_clean;
             for mailbox in state.mailboxes.values() {
                 mailbox.note_end(self, ended.number, &told, is_clean);
             }
         }
-        drop(ended.end.set(told));
         for doorbell in &self.node.doorbells {
             doorbell.ring(Command::Review(self.id));
         }
@@ -158,13 +161,13 @@ impl Member {
         *known = gap.max(*known);
     }
 
-    /// Whether `reactor`'s senders of `tag`, or of any tag, were still to be told of a gap.
-    pub(crate) fn tell_of_gap(&self, reactor: usize, tag: Option<u16>) -> bool {
-        let tags = (reactor, tag.unwrap_or(0))..=(reactor, tag.unwrap_or(u16::MAX));
+    /// Whether `reactor`'s senders of `tag` were still to be told of a gap.
+    pub(crate) fn tell_of_gap(&self, reactor: usize, tag: u16) -> bool {
         let mut state = lock(&self.state);
-        state.gaps.range_mut(tags).fold(false, |any, (_, gap)| {
-            (mem::replace(gap, Gap::SenderKnows) == Gap::Untold) | any
-        })
+        state
+            .gaps
+            .get_mut(&(reactor, tag))
+            .is_some_and(|gap| mem::replace(gap, Gap::SenderKnows) == Gap::Untold)
     }
 
     /// Before the first message of `tag` in a channel. A gap that the sender knows of is handed over.

@@ -122,6 +122,14 @@ impl Mailbox {
         })))
     }
 
+    /// For a new mailbox of a peer whose earlier self may have sent to its inbox, although nothing came.
+    pub(super) fn warn_inbox(&self, from: &Arc<Member>, why: Error) {
+        let mut contents = self.0.lock();
+        if matches!(contents.destination, Destination::Inbox(_)) {
+            contents.put_end(from, why);
+        }
+    }
+
     /// The sender says that its next message follows a gap. That is news if the mailbox did not exist then.
     pub(crate) fn note_gap(&self, from: &Arc<Member>, conversation: u64) {
         let why = Error::down(format!("the peer {} was out of touch", from.label())).with_gap();

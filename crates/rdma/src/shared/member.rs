@@ -53,6 +53,10 @@ pub(crate) struct State {
     pub(super) unlinked: Option<(Instant, Error)>,
     /// The lanes that have said goodbye.
     pub(super) farewells: u16,
+    /// Whether the last one that had a link ended without those,
+    pub(super) ended_in_gap: bool,
+    /// and whether the peer has ever restarted after such an end, and so forgotten what it had sent.
+    has_crashed: bool,
 
     /// By tag.
     pub(super) mailboxes: BTreeMap<u16, Arc<Mailbox>>,
@@ -99,12 +103,14 @@ impl Member {
             reconnector: None,
             last_failure: None,
             failures: 0,
-            conversation: Conversation::new(0),
+            conversation: Conversation::new(node),
             their_number: None,
             is_live: is_local,
             is_up: is_local,
             unlinked: None,
             farewells: 0,
+            ended_in_gap: false,
+            has_crashed: false,
             mailboxes: BTreeMap::new(),
             gaps: BTreeMap::new(),
         });
@@ -188,10 +194,16 @@ impl Member {
         }
     }
 
-    pub(crate) fn mailbox(&self, tag: u16) -> Arc<Mailbox> {
+    pub(crate) fn mailbox(self: &Arc<Self>, tag: u16) -> Arc<Mailbox> {
         let state = &mut *lock(&self.state);
         let (may_come, first) = (state.is_live || state.is_awaited, state.conversation.number);
-        let new = || Mailbox::new(&self.node.inboxes, tag, may_come, first);
+        let new = || {
+            let mailbox = Mailbox::new(&self.node.inboxes, tag, may_come, first);
+            if state.has_crashed {
+                mailbox.warn_inbox(self, Error::down("the peer has restarted").with_gap());
+            }
+            mailbox
+        };
         Arc::clone(state.mailboxes.entry(tag).or_insert_with(new))
     }
 
@@ -257,6 +269,7 @@ impl Member {
         let has_restarted = state.profile.is_known();
         if has_restarted {
             self.end(state, Error::passing("it restarted"));
+            state.has_crashed |= state.ended_in_gap;
         }
         (state.profile, state.address) = (profile.clone(), address);
         if has_restarted {

@@ -56,6 +56,8 @@ pub(crate) struct Shared {
     pub(crate) handlers: Handlers,
     /// Cancelled by the node's drop. Threads get its children, which a shutdown cancels too.
     pub(crate) closing: CancelToken,
+    /// Numbers them over all peers, so that a peer that was forgotten never meets an old number again.
+    pub(crate) conversations: AtomicU64,
     pub(crate) bounces: AtomicU64,
     /// Where the benchmark takes its shared links.
     pub(crate) shared_links: OnceLock<Sender<BareLink>>,

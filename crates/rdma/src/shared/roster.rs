@@ -249,6 +249,10 @@ impl Roster {
             }
             double.disconnect();
             lock(&double.state).is_retired = true;
+            // The peer takes only a higher number than the double's.
+            member.change(|state| {
+                member.end(state, Error::passing("it was known under another address"))
+            });
         }
         member.change(|state| {
             check_namesake(state, profile, address).map(|()| member.update(state, profile, address))

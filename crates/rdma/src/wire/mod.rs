@@ -150,6 +150,10 @@ pub(crate) trait Wire: Send {
     fn close(&mut self, link: LinkId);
     /// Whether a packet that has been [`sent`](Sink::sent) survives the closing of its link.
     fn is_sent_final(&self) -> bool;
+    /// Whether a drop would wait for an [`Aiming`].
+    fn is_aiming(&self) -> bool {
+        false
+    }
     /// Called ten times a second.
     fn tick(&mut self, sink: &mut dyn Sink);
     /// Says whether the reactor may now sleep on [`events`](Self::events), or must poll first.

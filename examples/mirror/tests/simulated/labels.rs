@@ -210,3 +210,22 @@ fn a_disk_that_is_in_use_is_not_labelled() {
     assert_mentions(&error.to_string(), &["in use"]);
     assert_eq!(slots_of(&disk), [[0; 4096], data]);
 }
+
+#[test]
+fn a_node_that_is_given_its_own_address_as_its_peers_does_not_start() {
+    let _limit = time_limit();
+    Simulation::new().seeds(0..1).check(|| {
+        let node = rmi::rdma::Node::builder()
+            .key("a key of sixteen bytes")
+            .listen("0.0.0.0:7000");
+        let shape = Shape::new("demo", 8 << 20, 512, None).unwrap();
+        let disk = MemoryDevice::new(shape.disk_size(), 512).unwrap();
+        let (replica, node) = (
+            Replica::create(disk, shape, true).unwrap(),
+            node.build(&rmi::Handle::current()).unwrap(),
+        );
+        let refusal =
+            rmi_mirror::Mirror::start(replica, node, rmi_mirror::Settings::new("main:7000")).err();
+        assert_mentions(&refusal.unwrap().to_string(), &["own address"]);
+    });
+}

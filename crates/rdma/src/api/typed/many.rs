@@ -173,7 +173,12 @@ impl<Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'_, Q, R, E
         let (began, mut copy, mut pause) = (now(), None, FIRST_PAUSE);
         let (mut asked, mut next_at) = (0, Some(began));
         loop {
+            let pending = replies.calls().count();
             replies.settle(Pending::is_ready);
+            // Unless it has succeeded, which ends a hedge, a call that has ended brings the next one forward.
+            if replies.calls().count() < pending {
+                next_at = Some(began);
+            }
             let replied = replies.answers().count();
             if replied >= needed {
                 return Ok(replies);
@@ -222,7 +227,7 @@ impl<Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'_, Q, R, E
 
     #[track_caller]
     fn ask(self, entry: &mut Entry<R, E>, began: Instant, copy: &mut Option<Arc<Exposure>>) {
-        let started = self.no_wait().try_start(&entry.peer, copy);
+        let started = self.among_others().try_start(&entry.peer, copy);
         let member = entry.peer.member();
         // As for a single call, a peer that has never been up is waited for until the deadline, or for one timeout.
         let is_hopeless = || {

@@ -32,6 +32,7 @@ pub struct Request<'a, Q, R, E> {
     pub(super) deadline: Option<Instant>,
     shard: Option<usize>,
     pub(super) may_queue: bool,
+    will_retry: bool,
 }
 
 impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, R, E> {
@@ -44,6 +45,7 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
             deadline: None,
             shard: None,
             may_queue: true,
+            will_retry: false,
         }
     }
 
@@ -93,6 +95,14 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
         Self {
             may_queue: false,
             ..self
+        }
+    }
+
+    /// For one of several calls, which never waits for its peer.
+    pub(super) fn among_others(self) -> Self {
+        Self {
+            will_retry: self.may_queue,
+            ..self.no_wait()
         }
     }
 
@@ -206,6 +216,7 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
         let options = Options {
             deadline: self.deadline,
             may_queue: self.may_queue,
+            will_retry: self.will_retry,
             ..Options::new(peer)
         };
         options.begin_call(identity.tag, call)
@@ -263,9 +274,11 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
                 "the peer {peer} has yet to answer calls with as much data as peer_memory allows"
             )
         };
+        let wait = Wait::new(&"rdma call").until(self.deadline);
         let taken = match self.may_queue {
+            _ if wait.is_over() => Err(Error::timed_out()),
             true => lent
-                .take(bytes, limit, &Wait::new(&"rdma call").until(self.deadline))
+                .take(bytes, limit, &wait)
                 .map_err(|it| it.within(full())),
             false => lent
                 .try_take(bytes, limit)

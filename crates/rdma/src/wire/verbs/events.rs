@@ -46,7 +46,7 @@ unsafe fn interpret(event: &sys::ibv_async_event, device: &str) -> Option<News> 
             }
             sys::IBV_EVENT_PORT_ACTIVE => {
                 tracing::info!("port {} of {device} is up", event.element.port_num);
-                return None;
+                News::PortChanged(event.element.port_num as u8)
             }
             sys::IBV_EVENT_GID_CHANGE | sys::IBV_EVENT_LID_CHANGE | sys::IBV_EVENT_PKEY_CHANGE => {
                 News::PortChanged(event.element.port_num as u8)

@@ -89,11 +89,16 @@ impl Stock {
     unsafe fn bind(&mut self, frame: &Frame, len: usize, rights: Rights) -> Option<Keys> {
         let bind = |(region, binder): (&Option<Registration>, &mut Option<Binder>)| {
             let Some(region) = region else {
-                return Some(0);
+                // The node's own accesses are checked against the first port's key, even if its device has gone.
+                return Some(frame.uses.into());
             };
             // SAFETY: passed on from the caller.
             let key = unsafe { binder.as_mut()?.bind(region, (frame.address, len), rights) };
-            binder.take_if(|_| key.is_none());
+            if binder.take_if(|_| key.is_none()).is_some() {
+                tracing::warn!(
+                    "could not bind a memory window, so exposures are registered one by one"
+                );
+            }
             key
         };
         frame
@@ -151,6 +156,12 @@ impl Drop for Exposed {
 }
 
 impl Ports {
+    /// For a port that was down when the node started, or whose binder has failed.
+    pub(super) fn renew_binder(&self, port: usize) {
+        let binder = &mut lock(self.stock()).binders[port];
+        *binder = binder.take().or_else(|| self.all[port].binder());
+    }
+
     /// For a device that has gone, and cannot be closed until they have.
     pub(super) fn drop_binders(&self, port: usize) {
         self.stocks
@@ -220,7 +231,8 @@ impl Ports {
                 .enumerate()
                 .filter(|(_, it)| !it.adapter.device.is_gone())
         };
-        if !live().all(|(port, _)| stock.binders[port].is_some()) {
+        if bytes.len() > MOST_FRAME_BYTES || !live().all(|(port, _)| stock.binders[port].is_some())
+        {
             return None;
         }
         let mut frame = match stock.take((bytes.addr(), bytes.len())) {

@@ -92,7 +92,7 @@ impl OpenPort {
     }
 
     /// Without one, exposures are registered one by one.
-    fn binder(&self) -> Option<Binder> {
+    pub(super) fn binder(&self) -> Option<Binder> {
         let make = || Binder::new(self, self.locate(0, NO_ADDRESS)?.0);
         let made = self.adapter.device.has_windows().then(make)?;
         made.inspect_err(|why| tracing::debug!("using no memory windows: {why}"))

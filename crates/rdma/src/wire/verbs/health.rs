@@ -41,13 +41,17 @@ impl VerbsWire {
             self.ports.drop_binders(index);
         }
         let state = (news == News::PortChanged(number)).then(|| device.port(number));
+        let partition = state.as_ref().and_then(|_| port.partition().ok());
+        if matches!(&state, Some(Ok(state)) if state.is_active) {
+            self.ports.renew_binder(index);
+        }
         let fault = |pair: &Pair| match (news, &state) {
             (News::DeviceGone, _) => Some("has gone"),
             (News::PairFailed(failed), _) if failed == pair.endpoint.queue_pair => {
                 Some("failed the queue pair")
             }
             (_, Some(Ok(state))) if state.is_active => {
-                let has_key = port.partition().is_ok_and(|it| it == pair.partition);
+                let has_key = partition == Some(pair.partition);
                 (!state.has_address_of(&pair.endpoint) || !has_key)
                     .then_some("has changed its address")
             }

@@ -408,6 +408,10 @@ impl Wire for VerbsWire {
         self.hung_up.retain(|&other| other != link);
     }
 
+    fn is_aiming(&self) -> bool {
+        self.pairs.iter().flatten().any(Pair::is_aiming)
+    }
+
     fn is_sent_final(&self) -> bool {
         true
     }

@@ -80,6 +80,10 @@ impl Pair {
         })))
     }
 
+    pub(super) fn is_aiming(&self) -> bool {
+        Arc::strong_count(&self.qp) > 1
+    }
+
     /// Has whatever is posted complete with an error. One that is being aimed is stopped on a later tick.
     pub(super) fn close(&mut self) {
         self.is_closed = true;

@@ -124,9 +124,11 @@ impl QueuePair {
             return Err(Error::refused(
                 "one port is InfiniBand and the other Ethernet; name matching ports",
             ));
-        } else if keys[0] | FULL_MEMBER != keys[1] | FULL_MEMBER {
+        } else if keys[0] | FULL_MEMBER != keys[1] | FULL_MEMBER
+            || (keys[0] | keys[1]) & FULL_MEMBER == 0
+        {
             return Err(Error::refused(format!(
-                "the ports have the partition keys {keys:04x?}; set the same on both"
+                "the ports have the partition keys {keys:04x?}; they need the same partition, and one must be a full member of it"
             )));
         }
         let grh = sys::ibv_global_route {
