@@ -225,3 +225,40 @@ fn an_inbox_tells_of_a_crash_before_the_first_message_that_it_gets_from_the_peer
         assert!(inbox.recv().unwrap_err().is_gap() && inbox.recv().is_ok());
     });
 }
+
+#[test]
+fn bulk_data_comes_through_a_caller_whose_reactor_is_held_for_several_timeouts() {
+    const BACK: rmi::rdma::Service<(), (), ()> = rmi::rdma::Service::new(20, "back");
+    let brief = Setup {
+        timeout: if is_verbs() { 300 } else { 100 } * SHORT,
+        ..setup()
+    };
+    brief.run(|node| {
+        let (held, runtime) = (
+            rmi::CancelToken::new(),
+            blocking(|| crate::support::builder(2).build().unwrap()),
+        );
+        let (begun, is_held) = (rmi::CancelToken::new(), held.clone());
+        let began = begun.clone();
+        let back = move |(), call: &mut rmi::rdma::Context<'_>| {
+            began.cancel();
+            is_held.wait();
+            call.reply_with(IoBuf::from(&pattern(20_000, 0)[..]));
+            Ok(())
+        };
+        node.provide(BACK, back).unwrap();
+        let caller = brief.builder('b').build(runtime.handle()).unwrap();
+        let (peer, pause) = (
+            caller.connect(node.local_addrs()[0]).unwrap(),
+            brief.timeout * 5 / 2,
+        );
+        let answer = runtime.handle().spawn_on(1, move || {
+            let started = BACK.with(&()).room(20_000).start(&peer);
+            begun.wait();
+            held.cancel();
+            std::thread::sleep(pause);
+            started.wait()
+        });
+        assert!(*answer.join().unwrap().unwrap().data == *pattern(20_000, 0));
+    });
+}

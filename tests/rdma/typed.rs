@@ -342,6 +342,7 @@ fn a_peer_that_is_named_before_it_starts_is_waited_for_and_is_the_one_that_dials
                 .timeout(100 * LONG)
                 .call(&node.peer(stranger.local_addrs()[0]).unwrap()),
         );
+        assert_eq!(refused.kind(), ErrorKind::Refused);
         assert_mentions(refused, &["has a key"]);
     });
 }

@@ -183,3 +183,69 @@ fn rdma_survives_partitions_and_crashes_and_repeats_exactly() {
         assert_eq!(descriptors(), before);
     });
 }
+
+#[test]
+fn a_receiver_is_told_of_messages_that_were_all_lost_and_so_is_every_thread_that_flushes() {
+    let _limit = time_limit();
+    Simulation::new().seeds(0..10).check(|| {
+        let (near, far) = (Machine::main(), Machine::new("far"));
+        let receiver = far.start(2, || {
+            let node = node()
+                .listen("0.0.0.0:7000")
+                .build(&Handle::current())
+                .unwrap();
+            let told = node.inbox(1).recv().unwrap_err();
+            [
+                told.peer().unwrap().recv(2).unwrap_err().is_gap(),
+                told.is_gap(),
+            ]
+        });
+        let node = node().build(&Handle::current()).unwrap();
+        let peer = node.connect_timeout("far:7000", LONG).unwrap();
+        rmi::sleep(SHORT);
+        near.partition(&far);
+        rmi::scope(|s| {
+            for (reactor, tag) in [(0, 1), (1, 2)] {
+                let peer = &peer;
+                s.spawn_on(reactor, move || peer.send(tag, b"lost"))
+                    .join()
+                    .unwrap()
+                    .unwrap();
+                for _ in 0..2 {
+                    s.spawn_on(reactor, move || {
+                        assert!(peer.flush(tag).unwrap_err().is_gap())
+                    });
+                }
+            }
+        });
+        near.heal(&far);
+        assert_eq!(receiver.join().unwrap(), [true; 2]);
+    });
+}
+
+#[test]
+fn an_address_gives_another_peer_once_a_node_of_another_name_has_taken_it() {
+    let _limit = time_limit();
+    Simulation::new().seeds(0..4).check(|| {
+        let (far, own) = (
+            Machine::new("far"),
+            node().build(&Handle::current()).unwrap(),
+        );
+        let [first, second] = ["one", "two"].map(|name| {
+            far.start(1, move || {
+                let _node = node()
+                    .name(name)
+                    .listen("0.0.0.0:7000")
+                    .build(&Handle::current())
+                    .unwrap();
+                CancelToken::current().wait();
+            });
+            rmi::sleep(LONG);
+            let peer = own.peer("far:7000").unwrap();
+            peer.wait_until_up(LONG).unwrap();
+            far.crash();
+            peer
+        });
+        assert_eq!([first, second].map(|it| it.to_string()), ["one", "two"]);
+    });
+}

@@ -10,7 +10,7 @@ use super::channel::{Channel, Phase};
 use super::links::Links;
 use super::outbound::Permit;
 use super::{Engine, State};
-use crate::shared::{ChannelId, Gap, Member, Peer};
+use crate::shared::{ChannelId, Member, Peer};
 use crate::types::packet::{Kind, Traffic, cost};
 use crate::types::{Error, ErrorKind, Result, check_deadline, check_may_wait, lock};
 
@@ -98,7 +98,9 @@ impl Engine {
             if give_up_at.is_some_and(|at| at <= now()) {
                 return Err(member.why_down_in(&state));
             } else if !may_queue {
-                return Err(Error::busy("this reactor has no link to it yet"));
+                return Err(Error::busy(
+                    "it is not up yet, or a link is being made again",
+                ));
             }
             drop(state);
             check_may_wait(wait)?;
@@ -130,17 +132,11 @@ impl Engine {
         let lane = (traffic == Traffic::Messages).then_some(tag);
         let look = |channel: &mut Channel| {
             Error::check_length(len, channel.terms.max_message)?;
-            let flow = match channel.outbound.flows.get(&key) {
-                Some(flow) => flow,
-                None => match lane.and_then(|tag| member.take_gap(self.reactor, tag)) {
-                    Some(Gap::Untold) => return Err(out_of_touch(peer)),
-                    gap => {
-                        let flow = channel.outbound.flow(key);
-                        flow.follows_gap = gap.is_some();
-                        flow
-                    }
-                },
-            };
+            let is_first = lane.is_some() && !channel.outbound.flows.contains_key(&key);
+            if is_first && member.gaps(|gaps| gaps.senders.contains(&(self.reactor, tag))) {
+                return Err(out_of_touch(peer));
+            }
+            let flow = channel.outbound.flow(key);
             let allowance = Rc::clone(&channel.allowances[traffic as usize]);
             Ok((channel.id, Rc::clone(&flow.gate), allowance))
         };
@@ -198,7 +194,7 @@ impl Engine {
                 Ok(())
             }));
         };
-        let full = "it holds as much of this node's as peer_memory allows";
+        let full = "its budget for this node, peer_memory, has granted no more room";
         let limit = (!target.may_queue).then(|| {
             match !target.will_retry && cost > target.peer.member().terms().standing_grant() / 2 {
                 true => now() + ASKING_TIME,

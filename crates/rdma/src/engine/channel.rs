@@ -98,6 +98,25 @@ impl Channel {
         }
     }
 
+    /// Begins with the gaps of `reactor`'s earlier conversations, in the tags that are its own.
+    pub(super) fn tell_of_gaps(&mut self, reactor: usize, is_own: impl Fn(u16) -> bool) {
+        self.peer.member().gaps(|gaps| {
+            for (_, tag) in gaps
+                .receivers
+                .extract_if((reactor, 0)..=(reactor, u16::MAX), |it| is_own(it.1))
+            {
+                self.stream.push(
+                    Header {
+                        tag,
+                        ..Header::of(Kind::Gap)
+                    },
+                    &[],
+                    None,
+                );
+            }
+        });
+    }
+
     /// The first packet of each link.
     pub(super) fn probe(&self) -> Header {
         let [len, call] = self.inbound.grants.each_ref().map(|grants| grants.total);
@@ -149,7 +168,6 @@ impl Channel {
             && self.phase == Phase::Open
             && self.outbound.is_empty()
             && self.stream.has_room()
-            && !flow.follows_gap
             && !flow.gate.would_park()
             && self.allowances[Traffic::Messages as usize].try_use(cost(len));
         is_clear.then(|| {
@@ -245,9 +263,12 @@ impl Channel {
         for call in self.outbound.calls.values() {
             call.state.fail(|| why.clone());
         }
-        for (tag, gap) in self.outbound.gaps() {
-            self.peer.member().note_gap(reactor, tag, gap);
-        }
+        self.peer.member().gaps(|gaps| {
+            gaps.senders
+                .extend(self.outbound.gaps().map(|tag| (reactor, tag)));
+            let untold = self.outbound.gaps().chain(self.stream.kept_tags(Kind::Gap));
+            gaps.receivers.extend(untold.map(|tag| (reactor, tag)));
+        });
     }
 }
 
@@ -256,7 +277,7 @@ impl Drop for Channel {
         self.allowances.iter().for_each(|it| it.remove());
         let is_cut_short = self.phase == Phase::Leaving
             || self.phase == Phase::Left && !self.stream.has_all_left();
-        if is_cut_short && self.stream.keeps_messages() {
+        if is_cut_short && self.stream.kept_tags(Kind::Message).next().is_some() {
             tracing::warn!(
                 "the node has closed before {} acknowledged all its messages",
                 self.peer

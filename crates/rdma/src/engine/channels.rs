@@ -97,14 +97,16 @@ impl Channels {
             mailboxes: FxHashMap::default(),
         });
         debug_assert!(Arc::ptr_eq(&route.conversation, with.1));
-        *route.channels[usize::from(lane) / reactors].get_or_insert_with(|| {
+        let place = usize::from(lane) / reactors;
+        *route.channels[place].get_or_insert_with(|| {
             let index = crate::wire::vacancy(&mut self.all);
             self.last_serial = self.last_serial.wrapping_add(1);
             let id = ChannelId {
                 index: index as u32,
                 serial: self.last_serial,
             };
-            let channel = Channel::new(with, terms, lane, (&self.around.doorbell, id));
+            let mut channel = Channel::new(with, terms, lane, (&self.around.doorbell, id));
+            channel.tell_of_gaps(self.around.reactor, |tag| usize::from(tag) % lanes == place);
             self.all[index] = Some(Box::new(channel));
             id
         })

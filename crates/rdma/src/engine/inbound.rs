@@ -13,7 +13,7 @@ use super::requests::Requests;
 use crate::shared::{
     Budget, ChannelId, Doorbell, Job, Mailbox, Message, Meter, Receipt, ReplyPath, Responder,
 };
-use crate::types::packet::{AFTER_GAP, ANY_SHARD, FIRST, Header, Kind, Status, Traffic, cost};
+use crate::types::packet::{ANY_SHARD, FIRST, Header, Kind, Status, Traffic, cost};
 use crate::types::{Error, ErrorKind, Outcome, Result, Severity, Terms};
 
 /// More than every tag's refund and every call's cancellation.
@@ -120,6 +120,12 @@ impl Channel {
             }
             Kind::GiveBack => self.inbound.grants.get_mut(traffic)?.note_given_back(len)?,
             Kind::Cancel => self.inbound.requests.cancel(note.call),
+            Kind::Gap => {
+                let member = self.peer.member();
+                member
+                    .mailbox(note.tag)
+                    .note_gap(member, self.conversation.number);
+            }
             _ => {}
         }
         Some(())
@@ -215,9 +221,6 @@ impl Channel {
         };
         match (outlet, receipt) {
             (Some((mailbox, _)), Some(receipt)) => {
-                if header.has(AFTER_GAP) {
-                    mailbox.note_gap(member, self.conversation.number);
-                }
                 mailbox.deliver(message, receipt, self.conversation.number);
             }
             (_, Some(receipt)) => self.start_handler(header, message, receipt, around),

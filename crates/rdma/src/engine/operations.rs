@@ -129,10 +129,14 @@ impl Engine {
         send().map_err(|error| self.tell_of_gap(error, target.peer, target.tag))
     }
 
+    fn take_gap(&self, member: &Member, tag: u16) -> bool {
+        member.gaps(|gaps| gaps.senders.remove(&(self.reactor, tag)))
+    }
+
     /// Marks the first failure after messages may have been lost.
     #[cold]
     fn tell_of_gap(&self, error: Error, peer: &Peer, tag: u16) -> Error {
-        match error.kind() == ErrorKind::PeerDown && peer.member().tell_of_gap(self.reactor, tag) {
+        match error.kind() == ErrorKind::PeerDown && self.take_gap(peer.member(), tag) {
             true => error.with_gap().about(peer.clone()),
             false => error,
         }
@@ -149,32 +153,41 @@ impl Engine {
                 .get(&member.id)
                 .and_then(|it| it.channel_of(tag)))
         })?;
-        match channel.map_or(Ok(()), |id| self.flush_channel(member, id, wait)) {
-            Ok(()) if member.tell_of_gap(self.reactor, tag) => {
-                Err(out_of_touch(peer).with_gap().about(peer.clone()))
-            }
-            flushed => flushed.map_err(|error| self.tell_of_gap(error, peer, tag)),
+        let is_whole = channel.map_or(Ok(true), |id| self.flush_channel(member, id, tag, wait))?;
+        match self.take_gap(member, tag) || !is_whole {
+            true => Err(out_of_touch(peer)
+                .with_gap()
+                .about(peer.clone())
+                .sent_if(true)),
+            false => Ok(()),
         }
     }
 
-    fn flush_channel(&self, member: &Member, id: ChannelId, wait: &Wait) -> Result<()> {
+    /// Returns false if the conversation ends first.
+    fn flush_channel(&self, member: &Member, id: ChannelId, tag: u16, wait: &Wait) -> Result<bool> {
         loop {
-            check_deadline(wait)?;
             let patience = Patience {
                 wait,
                 may_queue: true,
                 is_bounded: &|_| true,
             };
-            let is_needed = |links: &mut Links| match links.channels.get(id) {
-                Some(channel) if channel.stream.keeps_messages() => {
-                    (channel.carrier != Carrier::None && channel.phase == Phase::Open)
-                        .then_some(Ok(true))
+            let is_needed = self.route(member, patience, |links: &mut Links| {
+                match links.channels.get(id) {
+                    None => Some(Err(gone())),
+                    Some(channel)
+                        if !channel.stream.kept_tags(Kind::Message).any(|it| it == tag) =>
+                    {
+                        Some(Ok(false))
+                    }
+                    Some(channel) => (channel.carrier != Carrier::None
+                        && channel.phase == Phase::Open)
+                        .then_some(Ok(true)),
                 }
-                // If it has ended, its gaps have been noted.
-                _ => Some(Ok(false)),
-            };
-            if !self.route(member, patience, is_needed)? {
-                return Ok(());
+            });
+            match is_needed {
+                Ok(false) => return Ok(true),
+                Err(error) if error.kind() == ErrorKind::PeerDown => return Ok(false),
+                needed => needed.and_then(|_| check_deadline(wait))?,
             }
             let result = self.complete(
                 wait,
@@ -192,7 +205,7 @@ impl Engine {
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::PeerDown)
             {
-                return result;
+                return result.map(|()| true);
             }
         }
     }

@@ -14,9 +14,9 @@ use super::allowance::Spent;
 use super::gate::{Charge, Gate};
 use super::stream::Stream;
 use super::ticket::Ticket;
-use crate::shared::{CallState, Gap, OutgoingReply};
+use crate::shared::{CallState, OutgoingReply};
 use crate::types::Error;
-use crate::types::packet::{ABORTED, AFTER_GAP, BODY_BYTES, CANCELLABLE, FIRST, Header, Kind};
+use crate::types::packet::{ABORTED, BODY_BYTES, CANCELLABLE, FIRST, Header, Kind};
 
 /// Beyond this many, the flows of a channel are forgotten while they are idle.
 pub(super) const KEPT_FLOWS: usize = 256;
@@ -68,8 +68,6 @@ impl Parcel {
 pub(super) struct Flow {
     parcels: VecDeque<Parcel>,
     pub(super) gate: Rc<Gate>,
-    /// Until a whole message has told the receiver so.
-    pub(super) follows_gap: bool,
 }
 
 /// Whatever a call's handler may use until it has answered.
@@ -112,7 +110,6 @@ impl Outbound {
         self.flows.entry(key).or_insert_with(|| Flow {
             parcels: VecDeque::new(),
             gate: Gate::new(self.window),
-            follows_gap: false,
         })
     }
 
@@ -176,9 +173,7 @@ impl Outbound {
             Owner::Sender(ticket, _) if ticket.is_withdrawn() => true,
             Owner::Sender(_, permit) => {
                 permit.take().into_iter().for_each(Permit::hand_over);
-                if is_last && std::mem::take(&mut flow.follows_gap) {
-                    header.flags |= AFTER_GAP;
-                }
+
                 false
             }
             Owner::Caller(call, _) if !call.is_wanted() || is_last && !call.commit() => {
@@ -238,19 +233,15 @@ impl Outbound {
         if self.flows.len() > KEPT_FLOWS {
             self.flows.retain(|_, flow| {
                 let is_used = flow.gate.is_in_use() || Rc::strong_count(&flow.gate) > 1;
-                is_used || flow.follows_gap || !flow.parcels.is_empty()
+                is_used || !flow.parcels.is_empty()
             });
         }
     }
 
     /// For the end of the conversation: the tags that have messages not known to have been received.
-    pub(super) fn gaps(&self) -> impl Iterator<Item = (u16, Gap)> {
-        self.flows
-            .iter()
-            .filter_map(|(&(kind, tag), flow)| match kind {
-                Kind::Message if flow.gate.is_charged() => Some((tag, Gap::Untold)),
-                _ => flow.follows_gap.then_some((tag, Gap::SenderKnows)),
-            })
+    pub(super) fn gaps(&self) -> impl Iterator<Item = u16> {
+        let charged = self.flows.iter().filter(|(_, flow)| flow.gate.is_charged());
+        charged.filter_map(|(&(kind, tag), _)| (kind == Kind::Message).then_some(tag))
     }
 }
 

@@ -55,8 +55,12 @@ impl Stream {
         self.left == self.kept.len()
     }
 
-    pub(super) fn keeps_messages(&self) -> bool {
-        self.kept.iter().any(|it| it.header.kind == Kind::Message)
+    /// The tags of the packets of one kind that have not been acknowledged.
+    pub(super) fn kept_tags(&self, kind: Kind) -> impl Iterator<Item = u16> {
+        self.kept
+            .iter()
+            .filter(move |it| it.header.kind == kind)
+            .map(|it| it.header.tag)
     }
 
     #[inline]

@@ -181,7 +181,9 @@ impl Engine {
                 let patience = Patience {
                     wait,
                     may_queue: true,
-                    is_bounded: &|_| false,
+                    is_bounded: &|links| {
+                        only_slot.is_none() && links.channels.has_been_linked(member.id, None)
+                    },
                 };
                 let (link, slot, theirs) = self.route(member, patience, |links: &mut Links| {
                     let fits = |it: &Session| only_slot.is_none_or(|slot| slot == it.claim.slot);

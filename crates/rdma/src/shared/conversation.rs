@@ -4,6 +4,7 @@
 //! Each node numbers its own conversations. The handshake of every link compares the numbers,
 //! so a node that has not noticed an end learns of it before any further message.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -45,13 +46,13 @@ pub(crate) struct Numbers {
     pub(super) other: Option<u64>,
 }
 
-/// The state of one reactor's messages of one tag, after some of them may have been lost.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Gap {
-    /// The next message tells the receiver.
-    SenderKnows,
-    /// The next send fails, to tell the sender.
-    Untold,
+/// The streams that may have lost messages, by reactor and tag, until each end has been told.
+#[derive(Default)]
+pub(crate) struct Gaps {
+    /// The next send or flush fails.
+    pub(crate) senders: BTreeSet<(usize, u16)>,
+    /// The next channel starts by saying so.
+    pub(crate) receivers: BTreeSet<(usize, u16)>,
 }
 
 impl Member {
@@ -154,28 +155,7 @@ impl Member {
         Ok(())
     }
 
-    /// Notes a gap for `reactor`'s messages of `tag`.
-    pub(crate) fn note_gap(&self, reactor: usize, tag: u16, gap: Gap) {
-        let mut state = lock(&self.state);
-        let known = state.gaps.entry((reactor, tag)).or_insert(gap);
-        *known = gap.max(*known);
-    }
-
-    /// Whether `reactor`'s senders of `tag` were still to be told of a gap.
-    pub(crate) fn tell_of_gap(&self, reactor: usize, tag: u16) -> bool {
-        let mut state = lock(&self.state);
-        state
-            .gaps
-            .get_mut(&(reactor, tag))
-            .is_some_and(|gap| mem::replace(gap, Gap::SenderKnows) == Gap::Untold)
-    }
-
-    /// Before the first message of `tag` in a channel. A gap that the sender knows of is handed over.
-    pub(crate) fn take_gap(&self, reactor: usize, tag: u16) -> Option<Gap> {
-        let gaps = &mut lock(&self.state).gaps;
-        match gaps.get(&(reactor, tag)) {
-            Some(Gap::SenderKnows) => gaps.remove(&(reactor, tag)),
-            gap => gap.copied(),
-        }
+    pub(crate) fn gaps<R>(&self, f: impl FnOnce(&mut Gaps) -> R) -> R {
+        f(&mut lock(&self.state).gaps)
     }
 }

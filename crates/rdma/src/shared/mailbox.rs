@@ -130,7 +130,7 @@ impl Mailbox {
         }
     }
 
-    /// The sender says that its next message follows a gap. That is news if the mailbox did not exist then.
+    /// The sender says that the last conversation may have lost some. That is news if the mailbox did not exist then.
     pub(crate) fn note_gap(&self, from: &Arc<Member>, conversation: u64) {
         let why = Error::down(format!("the peer {} was out of touch", from.label())).with_gap();
         let mut contents = self.0.lock();

@@ -9,7 +9,8 @@ use rmi_runtime::CancelToken;
 use rmi_runtime::raw::waiting::Wait;
 
 use super::claim::Taken;
-use super::{Budget, Conversation, Event, Gap, Mailbox, Peer, Shared};
+use super::conversation::Gaps;
+use super::{Budget, Conversation, Event, Mailbox, Peer, Shared};
 use crate::types::{Changes, Error, ErrorKind, LinkInfo, Profile, Result, Slot, Terms, lock};
 
 pub(crate) struct Member {
@@ -32,6 +33,8 @@ pub(crate) struct State {
     pub(crate) is_awaited: bool,
     /// It turned out to be another member, and is kept only for its messages.
     pub(super) is_retired: bool,
+    /// A node of another name has its address.
+    pub(super) is_displaced: bool,
 
     pub(crate) claims: BTreeMap<Slot, Taken>,
     /// Whether this node dialed the links in `claims`.
@@ -60,8 +63,7 @@ pub(crate) struct State {
 
     /// By tag.
     pub(super) mailboxes: BTreeMap<u16, Arc<Mailbox>>,
-    /// By reactor and tag.
-    pub(super) gaps: BTreeMap<(usize, u16), Gap>,
+    pub(super) gaps: Gaps,
 }
 
 impl State {
@@ -97,6 +99,7 @@ impl Member {
             named: None,
             is_awaited: !profile.is_known(),
             is_retired: false,
+            is_displaced: false,
             claims: BTreeMap::new(),
             are_dialed: false,
             next_serial: 0,
@@ -112,7 +115,7 @@ impl Member {
             ended_in_gap: false,
             has_crashed: false,
             mailboxes: BTreeMap::new(),
-            gaps: BTreeMap::new(),
+            gaps: Gaps::default(),
         });
         Arc::new(Self {
             id,
@@ -146,7 +149,7 @@ impl Member {
 
     pub(crate) fn label(&self) -> String {
         match lock(&self.state) {
-            state if self.is_local && state.profile.name.is_empty() => "this node".to_owned(),
+            state if self.is_local && state.profile.name.is_empty() => "local".to_owned(),
             state => state.label(),
         }
     }
@@ -165,15 +168,20 @@ impl Member {
     }
 
     pub(crate) fn why_down_in(&self, state: &State) -> Error {
-        let condition = if state.is_awaited {
-            "not up yet"
-        } else {
-            "down"
+        let (peer, condition) = match state {
+            State {
+                is_awaited: true, ..
+            } => (state.label(), "is not up yet"),
+            State { is_live: true, .. } => (state.label(), "lacks a link"),
+            _ => (state.label(), "is down"),
         };
         match &state.last_failure {
             _ if self.node.closing.is_cancelled() => Error::closed(),
-            Some(why) => Error::down(format!("the peer {} is {condition}: {why}", state.label())),
-            None => Error::down(format!("the peer {} is not up yet", state.label())),
+            Some(why) if state.is_awaited && why.kind() == ErrorKind::Refused => {
+                Error::refused(format!("could not connect to {peer}: {why}"))
+            }
+            Some(why) => Error::down(format!("the peer {peer} {condition}: {why}")),
+            None => Error::down(format!("the peer {peer} is not up yet")),
         }
     }
 
@@ -242,7 +250,7 @@ impl Member {
             }
             return;
         }
-        (state.unlinked, state.is_awaited) = (None, false);
+        (state.unlinked, state.is_awaited, state.is_displaced) = (None, false, false);
         if !std::mem::replace(&mut state.is_live, true) {
             state
                 .mailboxes

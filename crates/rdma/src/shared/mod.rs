@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use budget::{Budget, Meter, Receipt, Share};
 pub(crate) use call::CallState;
 pub(crate) use claim::LinkClaim;
-pub(crate) use conversation::{Conversation, Gap, Numbers};
+pub(crate) use conversation::{Conversation, Numbers};
 pub(crate) use doorbell::{ChannelId, Command, Doorbell};
 pub use handlers::Reply;
 pub(crate) use handlers::{Handler, HandlerCache, Handlers, Job};

@@ -194,12 +194,12 @@ impl Roster {
             lock(&self.members),
             *addresses.first().unwrap_or(&NO_ADDRESS),
         );
-        let member = match members.find(is_it) {
+        let member = match members.find(|state| !state.is_displaced && is_it(state)) {
             Some(member) if !node.closing.is_cancelled() => member,
             _ => members.add(node, &node.profile.of_stranger(), first)?,
         };
         let mut state = lock(&member.state);
-        state.named = Some((text.to_owned(), addresses));
+        state.named.get_or_insert((text.to_owned(), addresses));
         let reconnector = need_reconnector(node, &mut state, first);
         drop(state);
         Ok((member, reconnector))
@@ -231,6 +231,7 @@ impl Roster {
     ) -> Result<()> {
         let (members, known) = (lock(&self.members), member.profile());
         if known.is_known() && known.name != profile.name {
+            lock(&member.state).is_displaced = true;
             return Err(Error::refused(format!(
                 "a node of another name, `{}`, now has its address",
                 profile.name

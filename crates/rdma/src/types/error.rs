@@ -223,6 +223,11 @@ impl Error {
         self.0.kind == ErrorKind::PeerDown && self.outcome() == Outcome::NotSent
     }
 
+    /// Its text, without its outcome.
+    pub(crate) fn reason(&self) -> &str {
+        &self.0.message
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

@@ -27,10 +27,8 @@ pub(crate) const LONGEST_REASON: usize = 1024;
 pub(crate) const FIRST: u8 = 1;
 /// The rest of the message will not come.
 pub(crate) const ABORTED: u8 = 2;
-/// Messages of this tag were on their way when an earlier conversation ended.
-pub(crate) const AFTER_GAP: u8 = 4;
 /// The handler's token follows the caller.
-pub(crate) const CANCELLABLE: u8 = 8;
+pub(crate) const CANCELLABLE: u8 = 4;
 
 /// What a message takes from its tag's window, and from its peer's budget.
 pub(crate) fn cost(len: usize) -> usize {
@@ -64,17 +62,21 @@ pub(crate) enum Kind {
     Cancel,
     /// It asks for an acknowledgement at once.
     Flush,
+    /// Messages of the tag may have been lost when an earlier conversation ended.
+    Gap,
     Message,
     Request,
     Reply,
 }
 
-const KINDS: [Kind; 12] = {
+const KINDS: [Kind; 13] = {
     use Kind::{
-        Cancel, Flush, GiveBack, Goodbye, Grant, Idle, Message, Probe, Refund, Reply, Request, Want,
+        Cancel, Flush, Gap, GiveBack, Goodbye, Grant, Idle, Message, Probe, Refund, Reply, Request,
+        Want,
     };
     [
-        Idle, Probe, Goodbye, Refund, Grant, Want, GiveBack, Cancel, Flush, Message, Request, Reply,
+        Idle, Probe, Goodbye, Refund, Grant, Want, GiveBack, Cancel, Flush, Gap, Message, Request,
+        Reply,
     ]
 };
 

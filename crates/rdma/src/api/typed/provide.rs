@@ -137,7 +137,7 @@ fn handle<Q: DeserializeOwned, R: Serialize, E: Serialize>(
         Err(why) => {
             return refuse(
                 ReplyEnvelope::NotFetched,
-                format!("it could not fetch the data: {why}"),
+                format!("it could not fetch the data: {}", why.reason()),
             );
         }
     };
@@ -158,7 +158,7 @@ fn handle<Q: DeserializeOwned, R: Serialize, E: Serialize>(
         Err(why) => {
             return refuse(
                 ReplyEnvelope::NotDelivered,
-                format!("it could not deliver the data: {why}"),
+                format!("it could not deliver the data: {}", why.reason()),
             );
         }
     };

@@ -18,7 +18,7 @@ use crate::api::exposure::{Exposure, Reach, lend, lend_mut};
 use crate::api::{Call, Options};
 use crate::engine::OutgoingCall;
 use crate::shared::{Message, Peer, Share};
-use crate::types::{Access, Error, RemoteBuf, Result};
+use crate::types::{Access, Error, ErrorKind, RemoteBuf, Result};
 
 /// A typed call that has not been made, from [`Service::with`]. The settings never park.
 ///
@@ -171,6 +171,12 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
         loop {
             match self.begin(peer, (data, room), None)?.wait() {
                 Err(error) if error.is_worth_rerouting() => {}
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    return Err(error.within(format_args!(
+                        "a call of {} on {peer}",
+                        self.service.identity
+                    )));
+                }
                 result => return result,
             }
         }
@@ -179,7 +185,7 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
     fn check_lengths(&self, peer: &Peer) -> Result<()> {
         match self.data.len().max(self.room) {
             len if len >= REMOTE_BYTES && len > peer.max_message() => Err(Error::invalid(format!(
-                "the bulk data has {len} bytes, and max_message is {}",
+                "the bulk data, or the room for it, has {len} bytes, and max_message is {}",
                 peer.max_message()
             ))),
             _ => Ok(()),
