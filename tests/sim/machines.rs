@@ -218,6 +218,7 @@ fn a_receiver_is_told_of_messages_that_were_all_lost_and_so_is_every_thread_that
                 }
             }
         });
+        rmi::sleep(LONG);
         near.heal(&far);
         assert_eq!(receiver.join().unwrap(), [true; 2]);
     });
