@@ -114,9 +114,10 @@ pub mod sync {
     pub use rmi_sync::{
         Barrier, BarrierWaitResult, Condvar, IVar, LazyLock, LocalIVar, MappedMutexGuard,
         MappedRwLockReadGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, Once, OnceLock,
-        OnceState, OwnedSemaphorePermit, RawMutex, RawRwLock, Rcu, RcuGuard, ReadRecursive, RwLock,
-        RwLockReadGuard, RwLockUpgradableReadGuard, RwLockWriteGuard, Semaphore, SemaphorePermit,
-        WaitGroup, WaitTimeoutResult, lock_api, oneshot, queue, spsc,
+        OnceState, OwnedSemaphorePermit, RangeGuard, RangeLock, RateLimiter, RawMutex, RawRwLock,
+        Rcu, RcuGuard, ReadRecursive, RwLock, RwLockReadGuard, RwLockUpgradableReadGuard,
+        RwLockWriteGuard, Semaphore, SemaphorePermit, WaitGroup, WaitTimeoutResult, lock_api,
+        oneshot, queue, spsc,
     };
 }
 
@@ -145,6 +146,10 @@ struct Io;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/devices.md")]
 struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/journal.md")]
+struct Journal;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/serving.md")]

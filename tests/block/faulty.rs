@@ -232,3 +232,55 @@ fn a_request_in_flight_fails_even_if_the_power_is_back_before_it_ends() {
         assert_eq!((disk.strikes(), marks(&disk, 1)), (3, vec![0]));
     });
 }
+
+#[test]
+fn rot_stays_until_the_sector_is_written_again() {
+    let (_limit, disk) = (time_limit(), disk(1));
+    disk.inject(Fault::rot().within(512..1024).times(1));
+    let rotten = read(&disk, 3).unwrap();
+    let bits = |bytes: &[u8]| bytes.iter().map(|it| it.count_ones()).sum::<u32>();
+    assert_eq!((bits(&rotten), bits(&rotten[512..1024])), (1, 1));
+    let disk = power_cycle(disk);
+    assert_eq!(read(&disk, 3).unwrap(), rotten);
+    write(&disk, 1, 1, 7).unwrap();
+    assert_eq!(marks(&disk, 3), [0, 7, 0]);
+}
+
+#[test]
+fn an_ignored_request_succeeds_and_does_nothing() {
+    let (_limit, disk) = (time_limit(), disk(1));
+    write(&disk, 0, 1, 1).unwrap();
+    disk.inject(Fault::ignored());
+    write(&disk, 0, 2, 2).and_then(|()| disk.flush()).unwrap();
+    assert_eq!(
+        (marks(&disk, 2), marks(disk.get_ref(), 2)),
+        (vec![1, 0], vec![0, 0])
+    );
+}
+
+#[test]
+fn a_misdirected_write_lands_whole_at_any_other_place() {
+    let _limit = time_limit();
+    let outcomes = BTreeSet::from_iter((0..40).map(|seed| {
+        let disk = FaultyDevice::new(MemoryDevice::new(2048, 512).unwrap(), seed);
+        disk.inject(Fault::misdirection());
+        write(&disk, 1, 2, 1).unwrap();
+        marks(&disk, 4)
+    }));
+    assert_eq!(outcomes, [vec![0, 0, 1, 1], vec![1, 1, 0, 0]].into());
+}
+
+#[test]
+fn a_flush_that_loses_the_cache_fails_once_and_no_later_one_brings_the_data_back() {
+    let _limit = time_limit();
+    let outcomes = BTreeSet::from_iter((0..40).map(|seed| {
+        let disk = disk(seed);
+        write(&disk, 0, 2, 1).and_then(|()| disk.flush()).unwrap();
+        write(&disk, 1, 1, 2).unwrap();
+        disk.inject(Fault::lost_cache().times(1));
+        assert_eq!(disk.flush().unwrap_err().kind(), ErrorKind::Io);
+        disk.flush().unwrap();
+        marks(&disk, 2)
+    }));
+    assert_eq!(outcomes, [vec![1, 1], vec![1, 2]].into());
+}

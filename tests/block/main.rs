@@ -5,6 +5,7 @@ mod faulty;
 mod file_device;
 mod file_formats;
 mod file_mishaps;
+mod journal;
 mod memory_device;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]

@@ -12,6 +12,10 @@ mod mutex;
 mod once;
 pub mod oneshot;
 pub mod queue;
+#[cfg(not(loom))]
+mod range_lock;
+#[cfg(not(loom))]
+mod rate_limiter;
 mod rcu;
 mod rwlock;
 mod semaphore;
@@ -31,6 +35,10 @@ pub use mutex::{MappedMutexGuard, Mutex, MutexGuard};
 #[cfg(not(loom))]
 pub use once::{LazyLock, Once, OnceLock, OnceState};
 pub use oneshot::oneshot;
+#[cfg(not(loom))]
+pub use range_lock::{RangeGuard, RangeLock};
+#[cfg(not(loom))]
+pub use rate_limiter::RateLimiter;
 #[cfg(not(loom))]
 pub use rcu::{Rcu, RcuGuard};
 pub use rwlock::RawRwLock;

@@ -94,7 +94,7 @@ impl Volume {
         self.obey(id, || {
             // The owner sends no changes that overlap, but the upkeep may be reading this range.
             let is_summing = replica.next_to_sum().is_some();
-            let _turn = is_summing.then(|| self.order.wait_for_turn(change.range()));
+            let _turn = is_summing.then(|| self.order.write(change.range()));
             replica.apply(&change, data.bufs()).or_else(|_| {
                 // The owner has the blocks of any checksums that are given up here.
                 replica.abandon_unreadable_checksums(change.range())?;

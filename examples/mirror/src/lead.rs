@@ -147,7 +147,7 @@ impl Volume {
     ) -> Result<bool> {
         let _open = self.gate.read();
         self.in_session(session.id)?;
-        let _turn = self.order.wait_for_turn(part.clone());
+        let _turn = self.order.write(part.clone());
         let is_unused = !self.replica.is_used(region);
         if is_unused && is_used_there {
             self.send_zeroes(session, part.clone())?;
@@ -160,7 +160,7 @@ impl Volume {
         let mut data = buffer(range.end - range.start)?;
         let _open = self.gate.read();
         self.in_session(session.id)?;
-        let _turn = self.order.wait_for_turn(range.clone());
+        let _turn = self.order.write(range.clone());
         let blocks = self.read_and_repair(range.start, &mut data)?.blocks;
         for run in runs(blocks.len(), |index| blocks[index].is_good()) {
             let (run, bytes) = self.part_of(range.start, &data, &run);

@@ -18,7 +18,6 @@
 //! | `status` | What the operator is told |
 //! | `link` | The services that the nodes offer each other |
 //! | `replica`, `shape`, `upkeep` | One copy on its disk, with its maps and checksums |
-//! | `order` | Turns for overlapping changes |
 //!
 //! ```
 //! use rmi::block::{BlockDevice, MemoryDevice, WriteOptions};
@@ -51,7 +50,6 @@
 mod follower;
 mod lead;
 mod link;
-mod order;
 mod owner;
 mod repair;
 mod replica;

@@ -110,7 +110,7 @@ impl Volume {
     /// Returns once both copies have the change, or this one has it and has recorded that the other
     /// does not. The caller holds the gate.
     pub fn change_both(&self, change: &Change, data: Bufs<'_>, fua: bool) -> Result<()> {
-        let turn = self.order.wait_for_turn(change.range());
+        let turn = self.order.write(change.range());
         let session = self.mirroring();
         let (here, is_mirrored) = rmi::scope(|scope| {
             let there = session.as_ref().map(|session| {

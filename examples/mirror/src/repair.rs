@@ -25,7 +25,7 @@ impl Volume {
             return Ok(());
         }
         let mut data = buffer(into.len() as u64)?;
-        let _turn = self.order.wait_for_turn(offset..offset + data.len() as u64);
+        let _turn = self.order.write(offset..offset + data.len() as u64);
         let blocks = self.read_and_repair(offset, &mut data)?.blocks;
         if let Some(damaged) = self.damaged(offset, &blocks).first() {
             return Err(self.replica.damaged(damaged).into());

@@ -24,7 +24,7 @@ impl Volume {
     fn add_checksums(&self) -> Result<()> {
         let mut last_stored = rmi::now();
         while let Some(range) = self.replica.next_to_sum() {
-            let turn = self.order.wait_for_turn(range.clone());
+            let turn = self.order.write(range.clone());
             self.replica.sum(range)?;
             drop(turn);
             let is_over = self.stop.is_cancelled() || self.replica.next_to_sum().is_none();
@@ -49,7 +49,7 @@ impl Volume {
                 }
                 let mut data = buffer(range.end - range.start)?;
                 self.as_owner(None, || {
-                    let _turn = self.order.wait_for_turn(range.clone());
+                    let _turn = self.order.write(range.clone());
                     self.read_and_repair(range.start, &mut data)
                 })?;
             }

@@ -97,7 +97,7 @@ impl Volume {
         let session = session.ok_or_else(|| Failure::NotNow(NOT_IN_STEP.into()))?;
         let (offset, len) = (range.start, range.end.wrapping_sub(range.start));
         let mut data = buffer(len)?;
-        let turn = self.order.wait_for_turn(range);
+        let turn = self.order.write(range);
         let reading = self.read_and_repair(offset, &mut data)?;
         let theirs = self.tell(&session, INSPECT, (offset, len))?;
         let pairs = Vec::from_iter(reading.blocks.iter().copied().zip(theirs));

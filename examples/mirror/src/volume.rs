@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 use rmi::block::{self, BlockDevice, Error, ErrorKind, Info, WriteOptions, ZeroOptions};
 use rmi::io::{Bufs, BufsMut};
 use rmi::rdma::{Context, Node};
-use rmi::sync::{Mutex, RwLock};
+use rmi::sync::{Mutex, RangeLock, RwLock};
 use rmi::{Builder, CancelToken, Class, Handle, JoinHandle, Priority};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::link::{self, Failure, Link, Result, Rpc};
-use crate::order::Order;
 use crate::owner::Counts;
 use crate::replica::{Change, Replica};
 use crate::session::Session;
@@ -57,7 +56,8 @@ pub struct Volume {
     /// and so wait for the requests from before.
     pub gate: RwLock<()>,
     pub session: Mutex<Option<Arc<Session>>>,
-    pub order: Order,
+    /// Overlapping changes take turns, so that both copies see them in one order.
+    pub order: RangeLock,
     pub counts: Counts,
     pub tenure: Tenure,
     /// The peer's highest. An owner with a lower one is fenced: it serves nothing more.
@@ -121,7 +121,7 @@ impl Mirror {
             settings,
             gate: RwLock::default(),
             session: Mutex::default(),
-            order: Order::default(),
+            order: RangeLock::new(),
             counts: Counts::default(),
             tenure: Tenure::new(timeout),
             peer_epoch: AtomicU64::default(),

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use rmi_runtime::raw::simulation::{is_simulated, random_below};
 use uuid::Uuid;
 
 use super::{Error, ErrorKind};
@@ -16,8 +17,12 @@ const NAMESPACE: Uuid = Uuid::from_u128(0x6f0c_52d1_3b7e_4a49_9d15_c8e2_70a4_b3f
 pub struct DeviceId(Uuid);
 
 impl DeviceId {
-    /// A new id, for data that is new.
+    /// A new id, for data that is new. In a simulation it follows from the seed.
     pub fn random() -> Self {
+        if is_simulated() {
+            let bytes = std::array::from_fn(|_| random_below(256) as u8);
+            return Self(uuid::Builder::from_random_bytes(bytes).into_uuid());
+        }
         Self(Uuid::new_v4())
     }
 

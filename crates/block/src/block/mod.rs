@@ -5,6 +5,8 @@
 //! | [`MemoryDevice`] | a sparse disk in memory |
 //! | [`FileDevice`] | a file, or a raw device |
 //! | [`FaultyDevice`] | errors, delay, corruption and power cuts, for tests |
+//! | [`Throttled`] | caps another device in requests and bytes |
+//! | [`Journal`] | a write-ahead log on any device |
 //! | [`conformance`] | checks any implementation against the trait's contract |
 //!
 //! `rmi::nbd`, `rmi::vhost_user` and `rmi::ublk` serve any of them to VMs, tools and the kernel.
@@ -31,7 +33,9 @@ mod faulty;
 mod file;
 mod id;
 mod info;
+mod journal;
 mod memory;
+mod throttled;
 
 pub use device::{BlockDevice, WriteOptions, ZeroOptions};
 pub use error::{Error, ErrorKind, Result};
@@ -40,4 +44,6 @@ pub use faulty::{Fault, FaultyDevice, Operation};
 pub use file::{FileDevice, FileOptions};
 pub use id::DeviceId;
 pub use info::{Durability, Info};
+pub use journal::{Journal, Record, Replay};
 pub use memory::MemoryDevice;
+pub use throttled::Throttled;

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 use exports::Exports;
-use rmi::block::{BlockDevice, FileDevice, MemoryDevice};
+use rmi::block::{BlockDevice, FileDevice, MemoryDevice, Throttled};
 use rmi::signal::{Signal, Signals};
+use rmi::sync::RateLimiter;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
@@ -62,6 +63,12 @@ pub struct Serve {
     /// Take only whole blocks of this size [default: the disk's for --direct and raw devices, else 1]
     #[arg(long, value_name = "SIZE", value_parser = block_size)]
     block_size: Option<u32>,
+    /// Serve at most this many requests a second, over all clients
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
+    max_iops: Option<u64>,
+    /// Read and write at most this much a second, over all clients
+    #[arg(long, value_name = "SIZE", value_parser = bandwidth)]
+    max_bandwidth: Option<u64>,
     /// CPUs to run on, such as 0-1 or 0x3 [default: all allowed]
     #[arg(long, value_name = "LIST", value_parser = values::cores)]
     cores: Option<Cores>,
@@ -76,6 +83,13 @@ fn block_size(text: &str) -> Result<u32, String> {
     is_valid
         .then_some(size)
         .ok_or_else(|| "write a power of two, up to 64K".to_owned())
+}
+
+fn bandwidth(text: &str) -> Result<u64, String> {
+    match values::size(text)? {
+        0 => Err("write more than 0, or leave the option out for no cap".to_owned()),
+        bytes => Ok(bytes),
+    }
 }
 
 /// A server that could not hold the longest request, and some short ones, should not start.
@@ -157,7 +171,7 @@ impl Serve {
             )));
         }
         let setup = self.exports.prepare()?;
-        let device = Arc::from(self.open()?);
+        let device = self.capped(self.open()?);
         let not_started = |error| with_memory_limit(failed(error));
         let mut servers = self
             .exports
@@ -188,6 +202,20 @@ impl Serve {
         signals.wait().map_err(failed)?;
         drop(signals);
         servers.shutdown(GRACE).map_err(failed)
+    }
+
+    fn capped(&self, device: Box<dyn BlockDevice>) -> Arc<dyn BlockDevice> {
+        if self.max_iops.or(self.max_bandwidth).is_none() {
+            return Arc::from(device);
+        }
+        let mut device = Throttled::new(device);
+        if let Some(requests) = self.max_iops {
+            device = device.with_requests(RateLimiter::new(requests));
+        }
+        if let Some(bytes) = self.max_bandwidth {
+            device = device.with_bytes(RateLimiter::new(bytes));
+        }
+        Arc::new(device)
     }
 
     fn open(&self) -> Result<Box<dyn BlockDevice>, Failure> {

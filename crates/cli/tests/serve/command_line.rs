@@ -169,3 +169,19 @@ fn under_nohup_a_hangup_is_ignored() {
     server.stop();
     assert_eq!(server.log(), "");
 }
+
+#[test]
+fn a_cap_holds_requests_back_and_a_cap_of_nothing_is_refused() {
+    let place = ServeSandbox::new();
+    // After the burst, each of these needs half a second. A slow machine only takes longer.
+    for cap in ["--max-iops 10", "--max-bandwidth 40K"] {
+        let mut server = place.serve(&format!("$SERVE --memory 1M {cap} $NBD"));
+        let (mut client, began) = (server.client(), std::time::Instant::now());
+        (0..5).for_each(|page| assert_eq!(client.write(page * 4096, &[7; 4096]), 0));
+        assert_eq!(client.read(4096, 4096), Ok(vec![7; 4096]));
+        assert!(began.elapsed().as_millis() >= 500, "{cap}");
+        server.stop();
+    }
+    assert_refused(&place, "--memory 1M --max-iops 0", 2, "--max-iops");
+    assert_refused(&place, "--memory 1M --max-bandwidth 0", 2, "more than 0");
+}

@@ -25,10 +25,14 @@ pub(super) enum Effect {
     Delay(Duration),
     Corruption,
     PowerCut,
+    Ignored,
+    Misdirection,
+    LostCache,
+    Rot,
 }
 
-/// Something for a [`FaultyDevice`](super::FaultyDevice) to do to requests. It strikes every one,
-/// unless it is narrowed. No method parks.
+/// Something for a [`FaultyDevice`](super::FaultyDevice) to do to requests. It strikes every one
+/// that it applies to, unless it is narrowed. No method parks.
 #[derive(Clone, Debug)]
 #[must_use = "a fault does nothing until it is injected"]
 pub struct Fault {
@@ -65,6 +69,27 @@ impl Fault {
     /// One bit flips, silently: in what a read returns, or in what a write stores.
     pub fn corruption() -> Self {
         Self::new(Effect::Corruption)
+    }
+
+    /// A bit of the medium flips under a read, which returns it. It stays so until it is written again.
+    pub fn rot() -> Self {
+        Self::new(Effect::Rot)
+    }
+
+    /// A change or a flush succeeds and does nothing. For a write, that is a lost write.
+    pub fn ignored() -> Self {
+        Self::new(Effect::Ignored)
+    }
+
+    /// A write succeeds, and lands at another place.
+    pub fn misdirection() -> Self {
+        Self::new(Effect::Misdirection)
+    }
+
+    /// A flush fails with `Io`, and each change that was not yet durable is lost, kept or torn. Later flushes
+    /// succeed, as they do on Linux after a failed `fsync`.
+    pub fn lost_cache() -> Self {
+        Self::new(Effect::LostCache)
     }
 
     /// The power is cut during the request, which fails. This strikes once by default.
@@ -117,14 +142,22 @@ impl Fault {
     ) -> Option<(Effect, Range<u64>)> {
         let bytes = self.bytes.as_ref().unwrap_or(request);
         let touched = bytes.start.max(request.start)..bytes.end.min(request.end);
-        let has_data =
-            matches!(operation, Operation::Read | Operation::Write) && !touched.is_empty();
+        let applies = match self.effect {
+            Effect::Error(_) | Effect::Delay(_) | Effect::PowerCut => true,
+            Effect::Corruption => {
+                matches!(operation, Operation::Read | Operation::Write) && !touched.is_empty()
+            }
+            Effect::Rot => operation == Operation::Read && !touched.is_empty(),
+            Effect::Misdirection => operation == Operation::Write && !touched.is_empty(),
+            Effect::Ignored => operation != Operation::Read,
+            Effect::LostCache => operation == Operation::Flush,
+        };
         let could_strike = self
             .operations
             .as_ref()
             .is_none_or(|of| of.contains(&operation))
             && (self.bytes.is_none() || !touched.is_empty())
-            && (has_data || !matches!(self.effect, Effect::Corruption));
+            && applies;
         if !could_strike || self.strikes == 0 {
             return None;
         }

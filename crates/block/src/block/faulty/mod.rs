@@ -65,6 +65,12 @@ struct Plan {
 struct Harm {
     /// The places in the request, and the bits.
     flips: Vec<(usize, u8)>,
+    /// The places on the medium, and the bits.
+    rot: Vec<(u64, u8)>,
+    /// Where a write lands, if not where it should.
+    misdirected_to: Option<u64>,
+    is_ignored: bool,
+    loses_cache: bool,
     cuts_power: bool,
     /// A request that is in flight during a cut fails, even if the power is back in time.
     cuts_before: u64,
@@ -79,6 +85,18 @@ impl Harm {
                 .for_each(|segment| segment[0] ^= bit);
         }
     }
+}
+
+/// Another offset where the request fits, if there is one.
+fn elsewhere(info: &Info, request: &Range<u64>, rng: &mut Rng) -> Option<u64> {
+    let block = u64::from(info.block_size);
+    let others = (info.size - (request.end - request.start)) / block;
+    let offset = (others > 0).then(|| rng.u64(..others) * block)?;
+    Some(if offset < request.start {
+        offset
+    } else {
+        offset + block
+    })
 }
 
 fn power_is_off() -> Error {
@@ -168,6 +186,10 @@ impl<D: BlockDevice> FaultyDevice<D> {
                 Effect::Error(kind) => error = error.or(Some(kind)),
                 Effect::Delay(time) => delay = delay.saturating_add(time),
                 Effect::PowerCut => harm.cuts_power = true,
+                Effect::Ignored => harm.is_ignored = true,
+                Effect::LostCache => harm.loses_cache = true,
+                Effect::Rot => harm.rot.push((rng.u64(touched), 1 << rng.u32(..8))),
+                Effect::Misdirection => harm.misdirected_to = elsewhere(&self.info(), request, rng),
                 Effect::Corruption => {
                     let place = (rng.u64(touched) - request.start) as usize;
                     harm.flips.push((place, 1 << rng.u32(..8)));
@@ -191,6 +213,15 @@ impl<D: BlockDevice> FaultyDevice<D> {
         cache.filter(|_| is_unbroken).ok_or_else(power_is_off)
     }
 
+    fn spoil_medium(&self, place: u64, bit: u8) -> Result<()> {
+        let (_alone, block) = (self.cache.write(), u64::from(self.info().block_size));
+        let (start, mut bytes) = (place / block * block, vec![0; block as usize]);
+        self.medium.read(start, (&mut bytes).into())?;
+        bytes[(place - start) as usize] ^= bit;
+        self.medium
+            .write(start, (&bytes).into(), WriteOptions::new())
+    }
+
     fn change(&self, range: Range<u64>, content: Content, fua: bool, harm: &Harm) -> Result<()> {
         let change = Change { range, content };
         let mut power = self.cache.write();
@@ -199,6 +230,8 @@ impl<D: BlockDevice> FaultyDevice<D> {
             cache.push(change);
             self.crash(&mut power)?;
             Err(power_is_off())
+        } else if harm.is_ignored {
+            Ok(())
         } else if fua {
             change.apply(&self.medium)?;
             cache.forget(&change.range);
@@ -225,6 +258,9 @@ impl<D: BlockDevice> BlockDevice for FaultyDevice<D> {
         if harm.cuts_power {
             return self.cut_power().and(Err(power_is_off()));
         }
+        for &(place, bit) in &harm.rot {
+            self.spoil_medium(place, bit)?;
+        }
         let power = self.cache.read();
         let cache = self.powered(power.as_ref(), &harm)?;
         self.medium.read(offset, into.reborrow())?;
@@ -239,8 +275,9 @@ impl<D: BlockDevice> BlockDevice for FaultyDevice<D> {
         let harm = self.suffer(Operation::Write, &range)?;
         let mut bytes = from.to_vec();
         harm.corrupt((&mut bytes).into());
+        let offset = harm.misdirected_to.unwrap_or(offset);
         self.change(
-            range,
+            offset..offset + from.len() as u64,
             Content::Data(bytes.into(), offset),
             options.fua,
             &harm,
@@ -253,7 +290,17 @@ impl<D: BlockDevice> BlockDevice for FaultyDevice<D> {
             return self.cut_power().and(Err(power_is_off()));
         }
         let mut power = self.cache.write();
-        self.powered(power.as_mut(), &harm)?.empty(&self.medium)?;
+        let cache = self.powered(power.as_mut(), &harm)?;
+        if harm.loses_cache {
+            let mut rng = self.plan.lock().rng.fork();
+            cache.crash(&self.medium, &mut rng)?;
+            let message = "the flush failed, and the cache was dropped (an injected fault)";
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+        if harm.is_ignored {
+            return Ok(());
+        }
+        cache.empty(&self.medium)?;
         self.medium.flush()
     }
 
