@@ -264,8 +264,7 @@ fn break_links(machines: &[Machine; 2]) {
 
 fn campaign(run: fn()) {
     let _limit = rmi_testkit::time_limit_of(Duration::from_secs(600));
-    let seeds = std::env::var("RMI_SEEDS").map_or(40, |it| it.parse().unwrap());
-    Simulation::new().seeds(0..seeds).check(run);
+    Simulation::new().seeds(0..40).check(run);
 }
 
 #[test]

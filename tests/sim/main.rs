@@ -2,8 +2,13 @@
 
 mod bugs;
 mod campaign;
+mod checker;
+mod conditions;
+mod journal;
 mod machines;
 mod quorums;
+mod ranges;
+mod rates;
 mod runtime;
 #[allow(dead_code, reason = "each suite uses a part")]
 #[path = "../api/support.rs"]

@@ -1,6 +1,7 @@
 //! The `rmi` command.
 
 mod bench;
+mod campaign;
 mod cores;
 mod doctor;
 mod failure;
@@ -76,6 +77,9 @@ enum Command {
     Top(inspect::top::Options),
     /// Check this host's settings, and print the fix for each finding
     Doctor(doctor::Options),
+    /// Run many seeds of a simulated test, on all cores
+    #[command(after_help = campaign::EXAMPLES)]
+    Campaign(campaign::Options),
     /// Run a benchmark
     #[command(subcommand, after_help = BENCH_EXAMPLES)]
     Bench(bench::Benchmark),
@@ -111,6 +115,7 @@ fn main() -> ExitCode {
         Command::Dump(options) => inspect::dump(&options),
         Command::Top(options) => inspect::top::run(&options),
         Command::Doctor(options) => doctor::run(&options),
+        Command::Campaign(options) => options.run(),
         Command::Bench(benchmark) => benchmark.run(),
     };
     match outcome {

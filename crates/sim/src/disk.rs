@@ -1,13 +1,14 @@
 //! Simulated disks.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ops::{Range, RangeInclusive};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rmi_block::block::{
-    BlockDevice, DeviceId, Fault, FaultyDevice, Info, MemoryDevice, Result, WriteOptions,
-    ZeroOptions,
+    BlockDevice, DeviceId, ErrorKind, Fault, FaultyDevice, Info, MemoryDevice, Result,
+    WriteOptions, ZeroOptions,
 };
 use rmi_io::{Bufs, BufsMut};
 use rmi_runtime::raw::simulation::random_below;
@@ -23,6 +24,42 @@ pub struct Disk(Arc<Parts>);
 struct Parts {
     device: FaultyDevice<MemoryDevice>,
     delay: Mutex<RangeInclusive<Duration>>,
+    space: Mutex<Space>,
+}
+
+/// The storage behind a thin disk.
+#[derive(Default)]
+struct Space {
+    /// Those that have been written, and not freed since.
+    pages: BTreeSet<u64>,
+    most_pages: Option<u64>,
+}
+
+impl Space {
+    const PAGE: u64 = 4096;
+
+    fn pages_touching(offset: u64, len: u64) -> Range<u64> {
+        let first = offset / Self::PAGE;
+        first..if len == 0 {
+            first
+        } else {
+            (offset + len).div_ceil(Self::PAGE)
+        }
+    }
+
+    fn has_room_for(&self, pages: &Range<u64>) -> bool {
+        let new = pages.clone().filter(|it| !self.pages.contains(it)).count();
+        new == 0
+            || self
+                .most_pages
+                .is_none_or(|most| (self.pages.len() + new) as u64 <= most)
+    }
+
+    fn free(&mut self, offset: u64, len: u64) {
+        let first = offset.div_ceil(Self::PAGE);
+        let whole = first..first.max((offset + len) / Self::PAGE);
+        self.pages.extract_if(whole, |_| true).for_each(drop);
+    }
 }
 
 #[track_caller]
@@ -44,6 +81,7 @@ impl Disk {
         Self(Arc::new(Parts {
             device: FaultyDevice::new(memory, crate::random(0..u64::MAX)),
             delay: Mutex::new(Duration::from_micros(10)..=Duration::from_micros(200)),
+            space: Mutex::default(),
         }))
     }
 
@@ -53,7 +91,18 @@ impl Disk {
         *self.0.delay.lock().unwrap_or_else(PoisonError::into_inner) = checked(delay);
     }
 
-    /// Adds a fault: errors, delays, corruption or a power cut.
+    /// Makes it a thin disk with this many bytes behind it, or with no limit, as at first. A write takes whole
+    /// pages of 4 KiB, and fails with `NoSpace` if there are too few. A discard frees them, as do zeroes that
+    /// may discard. Zeroes take none.
+    pub fn set_space(&self, bytes: Option<u64>) {
+        self.space().most_pages = bytes.map(|it| it / Space::PAGE);
+    }
+
+    fn space(&self) -> MutexGuard<'_, Space> {
+        self.0.space.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds a fault, such as errors, lost writes, rot or a power cut.
     pub fn inject(&self, fault: Fault) {
         without_preemption(|| self.0.device.inject(fault));
     }
@@ -102,7 +151,15 @@ impl BlockDevice for Disk {
     }
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
-        self.request(|device| device.write(offset, from, options))
+        self.request(|device| {
+            device.info().check_write(offset, from.len())?;
+            let pages = Space::pages_touching(offset, from.len() as u64);
+            if !self.space().has_room_for(&pages) {
+                return Err(ErrorKind::NoSpace.into());
+            }
+            self.space().pages.extend(pages);
+            device.write(offset, from, options)
+        })
     }
 
     fn flush(&self) -> Result<()> {
@@ -110,11 +167,21 @@ impl BlockDevice for Disk {
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
-        self.request(|device| device.discard(offset, len))
+        self.request(|device| {
+            device
+                .discard(offset, len)
+                .map(|()| self.space().free(offset, len))
+        })
     }
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
-        self.request(|device| device.write_zeroes(offset, len, options))
+        self.request(|device| {
+            device.write_zeroes(offset, len, options)?;
+            if options.may_discard {
+                self.space().free(offset, len);
+            }
+            Ok(())
+        })
     }
 
     fn reset(&self) -> Result<()> {

@@ -22,6 +22,7 @@
 //! });
 //! ```
 
+mod checker;
 mod disk;
 mod host;
 mod machine;
@@ -29,6 +30,7 @@ mod simulation;
 
 use std::ops::Range;
 
+pub use checker::Checker;
 pub use disk::Disk;
 pub use machine::Machine;
 pub use rmi_runtime::raw::simulation::is_simulated;

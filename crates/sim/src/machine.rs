@@ -95,6 +95,10 @@ impl Machine {
         }
     }
 
+    pub(crate) fn number(&self) -> usize {
+        self.number
+    }
+
     fn disks(&self) -> MutexGuard<'_, Vec<Disk>> {
         self.disks.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -175,6 +179,29 @@ impl Machine {
         }
     }
 
+    /// Stops its threads and its timers until [`resume`](Self::resume), as when a VM is frozen. Nothing is lost,
+    /// and its clock jumps when it goes on. A crash ends a pause.
+    ///
+    /// # Panics
+    /// If the caller or the main thread is on this machine.
+    #[track_caller]
+    pub fn pause(&self) {
+        drop(self.network());
+        assert!(
+            self.number != 0 && simulation::machine() != self.number,
+            "machine `{}` cannot be paused, since the caller or the main thread is on it",
+            self.name
+        );
+        simulation::set_paused(self.number, true);
+    }
+
+    /// Ends a pause.
+    #[track_caller]
+    pub fn resume(&self) {
+        drop(self.network());
+        simulation::set_paused(self.number, false);
+    }
+
     /// Holds back all traffic between the two, in both directions, until [`heal`](Self::heal).
     #[track_caller]
     pub fn partition(&self, other: &Self) {
@@ -215,6 +242,22 @@ impl Machine {
         let delay = crate::disk::checked(delay);
         self.both_ways(other, |network, from, to| {
             network.set_delay(from, to, delay.clone())
+        });
+    }
+
+    /// Limits each direction between the two to this many bytes a second, which its connections share. By
+    /// default there is no limit.
+    ///
+    /// # Panics
+    /// If the limit is 0.
+    #[track_caller]
+    pub fn set_bandwidth(&self, other: &Self, bytes_per_second: Option<u64>) {
+        assert!(
+            bytes_per_second != Some(0),
+            "a bandwidth must be more than 0; use `partition` to stop traffic"
+        );
+        self.both_ways(other, |network, from, to| {
+            network.set_bandwidth(from, to, bytes_per_second)
         });
     }
 

@@ -1,6 +1,7 @@
 //! Running seeds.
 
-use std::ops::Range;
+use std::io::{self, Write};
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt};
@@ -28,6 +29,11 @@ pub struct Failure {
     pub cause: String,
     /// The threads that were left on each machine that had not crashed, with their backtraces.
     pub dump: String,
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name).filter(|it| !it.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
 }
 
 impl Default for Simulation {
@@ -117,34 +123,50 @@ impl Simulation {
         outcome.map_err(|(cause, dump)| Failure { seed, cause, dump })
     }
 
-    /// [Runs](Self::run) `main` with each seed, or only with that in the variable `RMI_SEED`.
+    /// The seeds that [`check`](Self::check) tries: the one in the variable `RMI_SEED`, or else a range such as
+    /// `200..400` in `RMI_SEEDS`, or else [those that were set](Self::seeds).
+    ///
+    /// # Panics
+    /// If there is none, or a variable has another form.
+    #[track_caller]
+    pub fn seeds_to_try(&self) -> RangeInclusive<u64> {
+        let number = |text: &str| text.trim().parse::<u64>().ok();
+        if let Some(text) = variable("RMI_SEED") {
+            let Some(seed) = number(&text) else {
+                panic!("RMI_SEED is {text:?}, but must be a whole number");
+            };
+            return seed..=seed;
+        }
+        let seeds = match variable("RMI_SEEDS") {
+            None => self.seeds.clone(),
+            Some(text) => match text.split_once("..").map(|it| (number(it.0), number(it.1))) {
+                Some((Some(start), Some(end))) => start..end,
+                _ => panic!("RMI_SEEDS is {text:?}, but must be a range such as 0..500"),
+            },
+        };
+        assert!(!seeds.is_empty(), "the seeds {seeds:?} are none");
+        seeds.start..=seeds.end - 1
+    }
+
+    /// [Runs](Self::run) `main` with each of the [seeds to try](Self::seeds_to_try).
     ///
     /// # Errors
     /// The first failure.
     ///
     /// # Panics
-    /// If there is no seed to try, or `RMI_SEED` is not a number.
+    /// As [`seeds_to_try`](Self::seeds_to_try) does.
     #[track_caller]
     pub fn try_check(&self, main: impl Fn() + Send + Sync + 'static) -> Result<(), Failure> {
         let main = Arc::new(main);
-        let run = |seed| {
+        for seed in self.seeds_to_try() {
             let main = Arc::clone(&main);
-            self.run(seed, move || main())
-        };
-        match env::var_os("RMI_SEED").filter(|it| !it.is_empty()) {
-            Some(text) => match text.to_str().and_then(|it| it.trim().parse().ok()) {
-                Some(seed) => run(seed),
-                None => panic!("RMI_SEED is {text:?}, but must be a whole number"),
-            },
-            None => {
-                assert!(
-                    !self.seeds.is_empty(),
-                    "the seeds {:?} are none",
-                    self.seeds
-                );
-                self.seeds.clone().try_for_each(run)
-            }
+            self.run(seed, move || main())?;
         }
+        if let (None, Some(seeds)) = (variable("RMI_SEED"), variable("RMI_SEEDS")) {
+            // `rmi campaign` looks for this line. The test harness would hold back an `eprintln!`.
+            let _ = io::stderr().write_all(format!("seeds {seeds} passed\n").as_bytes());
+        }
+        Ok(())
     }
 
     /// Like [`try_check`](Self::try_check), for a test.

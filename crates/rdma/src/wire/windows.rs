@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rmi_runtime::raw::simulation::{is_simulated, local};
 use rmi_runtime::raw::waiting::Monitor;
 
 use crate::types::Access;
@@ -22,13 +23,18 @@ pub(crate) struct RemoteAddress {
 /// key after as few as 256 others. It keeps the offset in a huge page, as adapters require.
 pub(crate) fn fresh_address(bytes: *mut [u8]) -> u64 {
     const PAGE: u64 = 2 << 20;
-    static NEXT: AtomicU64 = AtomicU64::new(PAGE);
-    let offset = bytes.addr() as u64 % PAGE;
-    NEXT.fetch_add(
-        (offset + bytes.len() as u64).next_multiple_of(PAGE),
-        Relaxed,
-    ) % (1 << 62)
-        + offset
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    let take = |next: &AtomicU64, offset: u64| {
+        let span = (offset + bytes.len() as u64).next_multiple_of(PAGE);
+        (PAGE + next.fetch_add(span, Relaxed)) % (1 << 62) + offset
+    };
+    // A simulation has no adapter, and its addresses follow from its seed.
+    #[derive(Default)]
+    struct NextInSimulation(AtomicU64);
+    match is_simulated().then(local::<NextInSimulation>).flatten() {
+        Some(next) => take(&next.0, 0),
+        None => take(&NEXT, bytes.addr() as u64 % PAGE),
+    }
 }
 
 /// The first byte, until the window closes. Each access holds the lock for its one copy.

@@ -97,6 +97,7 @@ impl World {
                 text.unwrap_or("with no message")
             )
         })?;
+        self.paused.take();
         self.runtimes()
             .iter()
             .for_each(|(_, runtime)| _ = runtime.shared().begin_shutdown());

@@ -6,6 +6,6 @@
 
 pub use crate::api::{Limits, drive, start_on};
 pub use crate::simulation::{
-    halt, has_leaked, is_simulated, local, machine, poll_at, without_preemption,
+    halt, has_leaked, is_simulated, local, machine, poll_at, set_paused, without_preemption,
 };
 pub use crate::sys::clock::random_below;

@@ -29,6 +29,15 @@ pub fn halt(machine: usize) {
     with_world(|world| world.halt(machine));
 }
 
+/// Gives a machine's reactors no turns, or gives them turns again.
+pub fn set_paused(machine: usize, is_paused: bool) {
+    with_world(|world| {
+        let mut paused = world.paused.borrow_mut();
+        paused.retain(|&it| it != machine);
+        paused.extend(is_paused.then_some(machine));
+    });
+}
+
 /// Has the reactor of this key poll its pollers at `time`. It stands for a readable descriptor.
 pub fn poll_at(reactor: usize, time: Instant) {
     with_world(|world| world.poll_at(reactor, time));

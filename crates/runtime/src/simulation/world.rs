@@ -3,13 +3,13 @@
 use std::any::{Any, TypeId};
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::panic::PanicHookInfo;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::reactor::{Handle, Reactor, Step};
-use crate::switch::{CALLS_PER_SLICE, Running};
+use crate::switch::{CALLS_PER_SLICE, Parker, Running};
 use crate::sys::clock;
 use crate::sys::clock::random_below;
 use crate::wait::Summary;
@@ -29,11 +29,6 @@ std::thread_local! {
 /// Whether a simulation on the calling OS thread has left a reactor behind.
 pub fn has_leaked() -> bool {
     HAS_LEAKED.get()
-}
-
-fn leak(actor: Actor) {
-    HAS_LEAKED.set(true);
-    std::mem::forget(actor);
 }
 
 pub(crate) fn with_world<R>(f: impl FnOnce(&World) -> R) -> Option<R> {
@@ -71,6 +66,9 @@ pub(crate) struct World {
     pub(crate) locals: RefCell<BTreeMap<TypeId, Rc<dyn Any>>>,
     /// With its machine.
     pub(crate) first_panic: RefCell<Option<(usize, String)>>,
+    pub(crate) paused: RefCell<Vec<usize>>,
+    /// The ids of the runtimes that have left a reactor behind.
+    leaked: RefCell<BTreeSet<u64>>,
     /// Each with its time.
     pub(crate) crashes: RefCell<Vec<(usize, Instant)>>,
 }
@@ -112,14 +110,28 @@ impl World {
 
     pub(crate) fn halt(&self, machine: usize) {
         self.crashes.borrow_mut().push((machine, clock::now()));
+        self.paused.borrow_mut().retain(|&it| it != machine);
         let mut actors = self.actors.borrow_mut();
         actors
             .extract_if(.., |it| it.machine == machine)
-            .for_each(leak);
+            .for_each(|it| self.leak(it));
     }
 
+    /// Ends the run. Later runs do not pay for its leaked threads in their searches for deadlocks.
     pub(crate) fn halt_all(&self) {
-        self.actors.take().into_iter().for_each(leak);
+        self.actors.take().into_iter().for_each(|it| self.leak(it));
+        let leaked = self.leaked.take();
+        if !leaked.is_empty() {
+            Parker::unlist(|it| leaked.contains(&it.label.runtime()));
+        }
+    }
+
+    fn leak(&self, actor: Actor) {
+        HAS_LEAKED.set(true);
+        self.leaked
+            .borrow_mut()
+            .insert(actor.reactor.handle.shared().id);
+        std::mem::forget(actor);
     }
 
     pub(crate) fn poll_at(&self, key: usize, time: Instant) {
@@ -180,6 +192,9 @@ impl World {
         let (mut next, mut runnable) = (None::<Instant>, self.runnable.borrow_mut());
         runnable.clear();
         for (position, actor) in self.actors.borrow_mut().iter_mut().enumerate() {
+            if self.paused.borrow().contains(&actor.machine) {
+                continue;
+            }
             let reactor = &actor.reactor;
             actor.away_until.take_if(|until| *until <= now);
             let mut is_marked = false;

@@ -14,6 +14,7 @@ use std::panic::Location;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{self as std_atomic};
+use std::sync::{Mutex, PoisonError};
 
 use crossbeam_queue::SegQueue;
 
@@ -100,7 +101,31 @@ impl Parker {
         }
     }
 
-    /// Every parker of the process.
+    /// Takes parkers that will never be used again off the list. One who is reading the list may still meet
+    /// them, and misses no other, since they keep their links.
+    pub(crate) fn unlist(is_lost: impl Fn(&Self) -> bool) {
+        static ALONE: Mutex<()> = Mutex::new(());
+        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+        let next_kept = |parker: &Self| {
+            std::iter::successors(parker.older.get(), |it| it.older.get()).find(|it| !is_lost(it))
+        };
+        let Some(newest) = Self::all().next() else {
+            return;
+        };
+        let mut kept = Some(newest);
+        while let Some(parker) = kept {
+            kept = next_kept(parker);
+            parker.older.set(kept);
+        }
+        // If another has become the newest meanwhile, this one stays listed.
+        if is_lost(newest) {
+            let second = newest.older.get().map_or(ptr::null(), ptr::from_ref);
+            let newest = ptr::from_ref(newest).cast_mut();
+            let _ = NEWEST.compare_exchange(newest, second.cast_mut(), SeqCst, SeqCst);
+        }
+    }
+
+    /// Every parker of the process, but those of simulations that have ended.
     pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
         // SAFETY: the pointer is null or a parker, which is never freed (rule P1).
         let newest = unsafe { NEWEST.load(SeqCst).as_ref() };

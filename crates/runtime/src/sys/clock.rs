@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 std::thread_local! {
     /// Set on the OS thread of a simulation.
     static VIRTUAL: Cell<Option<Instant>> = const { Cell::new(None) };
+    static NUMBERS_OF_RUN: Cell<u64> = const { Cell::new(0) };
     static RANDOM: Cell<u64> = const { Cell::new(0x9E37_79B9_7F4A_7C15) };
 }
 
@@ -26,6 +27,7 @@ pub(crate) fn is_virtual() -> bool {
 
 pub(crate) fn become_virtual(seed: u64) {
     VIRTUAL.set(Some(Instant::now()));
+    NUMBERS_OF_RUN.set(0);
     // Neighbouring seeds must not give like states, and no seed may give 0.
     let mix = |state: u64, _| {
         (state ^ state >> 31)
@@ -33,6 +35,14 @@ pub(crate) fn become_virtual(seed: u64) {
             .wrapping_mul(0xBF58_476D_1CE4_E5B9)
     };
     RANDOM.set((0..4).fold(seed, mix).max(1));
+}
+
+/// Counts from 1 in each run of a simulation.
+pub(crate) fn next_number_of_run() -> Option<u64> {
+    is_virtual().then(|| {
+        NUMBERS_OF_RUN.set(NUMBERS_OF_RUN.get() + 1);
+        NUMBERS_OF_RUN.get()
+    })
 }
 
 pub(crate) fn advance_to(time: Instant) {

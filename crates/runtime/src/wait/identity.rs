@@ -8,10 +8,37 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::caller::spend;
 use super::monitor::Monitor;
 use super::terms::Wait;
+use crate::sys::clock;
 
 /// Tells a thread from every other that this process has had.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ThreadId(u64);
+///
+/// Each run of a simulation numbers its threads from 1, so an id prints and hashes the same in a replay.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ThreadId {
+    unique: u64,
+    shown: u64,
+}
+
+impl ThreadId {
+    fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let unique = NEXT.fetch_add(1, Relaxed);
+        let shown = clock::next_number_of_run().unwrap_or(unique);
+        Self { unique, shown }
+    }
+}
+
+impl std::hash::Hash for ThreadId {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.shown.hash(state);
+    }
+}
+
+impl std::fmt::Debug for ThreadId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("ThreadId").field(&self.shown).finish()
+    }
+}
 
 /// A thread's name and id. No method parks.
 #[derive(Clone)]
@@ -25,9 +52,8 @@ struct Identity {
 
 impl Thread {
     pub(crate) fn new(name: Option<String>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self(Arc::new(Identity {
-            id: ThreadId(NEXT_ID.fetch_add(1, Relaxed)),
+            id: ThreadId::next(),
             name,
             is_unparked: Monitor::new(false),
         }))

@@ -151,8 +151,9 @@ fn scenario() {
 fn no_command_without_force_loses_a_flushed_write_or_serves_old_data() {
     let _limit = rmi_testkit::time_limit_of(Duration::from_secs(600));
     let seeds = if cfg!(debug_assertions) { 10 } else { 300 };
-    Simulation::new().seeds(0..seeds).check(scenario);
-    if std::env::var_os("RMI_SEED").is_none() {
+    let simulation = Simulation::new().seeds(0..seeds);
+    simulation.check(scenario);
+    if simulation.seeds_to_try() == (0..=seeds - 1) {
         assert!(READS.load(SeqCst) > 9 * seeds && REFUSALS.load(SeqCst) > seeds / 2);
     }
 }

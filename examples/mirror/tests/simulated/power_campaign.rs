@@ -188,8 +188,9 @@ fn scenario() {
 fn power_cuts_lose_no_flushed_write_and_end_with_identical_copies() {
     let _limit = rmi_testkit::time_limit_of(Duration::from_secs(600));
     let seeds = if cfg!(debug_assertions) { 20 } else { 1000 };
-    Simulation::new().seeds(0..seeds).check(scenario);
-    if std::env::var_os("RMI_SEED").is_none() {
+    let simulation = Simulation::new().seeds(0..seeds);
+    simulation.check(scenario);
+    if simulation.seeds_to_try() == (0..=seeds - 1) {
         assert!(FLUSHED_WRITES.load(SeqCst) > 5 * seeds && PROMOTIONS.load(SeqCst) > seeds / 5);
     }
 }

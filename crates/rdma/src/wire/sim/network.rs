@@ -34,6 +34,9 @@ type Direction = (usize, usize);
 struct Path {
     is_cut: bool,
     delay: RangeInclusive<Duration>,
+    bytes_per_second: Option<u64>,
+    /// When the last byte so far will have left.
+    busy_until: Instant,
 }
 
 impl Default for Path {
@@ -41,11 +44,22 @@ impl Default for Path {
         Self {
             is_cut: false,
             delay: Duration::from_micros(5)..=Duration::from_micros(50),
+            bytes_per_second: None,
+            busy_until: now(),
         }
     }
 }
 
 impl Path {
+    /// When bytes that are sent now arrive.
+    fn arrival_of(&mut self, bytes: usize) -> Instant {
+        let seconds = self
+            .bytes_per_second
+            .map_or(0.0, |rate| bytes as f64 / rate as f64);
+        self.busy_until = self.busy_until.max(now()) + Duration::from_secs_f64(seconds);
+        self.busy_until + self.draw_delay()
+    }
+
     fn draw_delay(&self) -> Duration {
         let spread = self.delay.end().saturating_sub(*self.delay.start());
         *self.delay.start() + spread.mul_f64(random_below(1025) as f64 / 1024.0)
@@ -67,7 +81,7 @@ struct Pipe {
 impl Pipe {
     fn push(&self, bytes: Vec<u8>) {
         let mut chunks = lock(&self.chunks);
-        let due = now() + lock(&self.path).draw_delay();
+        let due = lock(&self.path).arrival_of(bytes.len());
         let due = chunks.back().map_or(due, |last| last.0.max(due));
         chunks.push_back((due, bytes));
         simulation::poll_at(self.reader.load(Relaxed), due);
@@ -305,6 +319,11 @@ impl Network {
     /// Sets the delay of one direction.
     pub fn set_delay(&self, from: usize, to: usize, delay: RangeInclusive<Duration>) {
         lock(&self.path(from, to)).delay = delay;
+    }
+
+    /// Sets the bandwidth of one direction.
+    pub fn set_bandwidth(&self, from: usize, to: usize, bytes_per_second: Option<u64>) {
+        lock(&self.path(from, to)).bytes_per_second = bytes_per_second;
     }
 
     fn path(&self, from: usize, to: usize) -> Arc<Mutex<Path>> {
