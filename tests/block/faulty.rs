@@ -236,6 +236,7 @@ fn a_request_in_flight_fails_even_if_the_power_is_back_before_it_ends() {
 #[test]
 fn rot_stays_until_the_sector_is_written_again() {
     let (_limit, disk) = (time_limit(), disk(1));
+    write(&disk, 0, 3, 0).unwrap();
     disk.inject(Fault::rot().within(512..1024).times(1));
     let rotten = read(&disk, 3).unwrap();
     let bits = |bytes: &[u8]| bytes.iter().map(|it| it.count_ones()).sum::<u32>();

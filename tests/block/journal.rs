@@ -121,7 +121,7 @@ fn it_works_in_a_file() {
 fn a_trim_inside_a_batch_is_exact_and_numbers_go_on_after_an_empty_journal() {
     let _limit = time_limit();
     let (disk, journal) = with_records(0);
-    (0..9).for_each(|n| _ = journal.submit(&[n; 100]).unwrap());
+    (0..9).for_each(|n| assert_eq!(journal.submit(&[n; 100]).unwrap(), Some(n.into())));
     assert_eq!(journal.trim(1).unwrap_err().kind(), ErrorKind::InvalidInput);
     journal.wait_until_durable(8).unwrap();
     assert_eq!((journal.records(), journal.used()), (0..9, PAGE));
@@ -339,7 +339,9 @@ fn a_full_journal_parks_an_append_until_a_trim_or_its_cancellation() {
     run(1, || {
         let ((disk, journal), token) = (with_records(24), CancelToken::new());
         journal.wait_until_half_full().unwrap();
+        assert_eq!(journal.submit(b"never").unwrap(), None);
         rmi::scope(|s| {
+            let room = s.spawn(|| journal.wait_for_room());
             let cancelled = s.spawn(|| token.run(|| journal.append(b"never")));
             let patient = s.spawn(|| journal.append(&[24; 100]));
             rmi::sleep(SHORT);
@@ -348,7 +350,7 @@ fn a_full_journal_parks_an_append_until_a_trim_or_its_cancellation() {
                 cancelled.join().unwrap().unwrap_err().kind(),
                 ErrorKind::Cancelled
             );
-            assert!(!patient.is_finished());
+            assert!(!patient.is_finished() && !room.is_finished());
             journal.trim(20).unwrap();
             assert_eq!(patient.join().unwrap().unwrap(), 24);
         });
@@ -358,4 +360,16 @@ fn a_full_journal_parks_an_append_until_a_trim_or_its_cancellation() {
         assert!(token.run(|| journal.wait_until_half_full()).is_err());
         assert_holds(&disk, 20..26);
     });
+}
+
+#[test]
+fn submitted_records_are_written_as_their_batches_fill() {
+    let _limit = time_limit();
+    let (disk, journal) = with_records(0);
+    let count = (0..=255)
+        .take_while(|&n| journal.submit(&[n; 1000]).unwrap().is_some())
+        .count();
+    assert!((70..110).contains(&count) && journal.records() == (0..count as u64));
+    let expected = (0..count).map(|n| (n as u64, vec![n as u8; 1000]));
+    assert!(contents(&open(&disk).unwrap()) == Vec::from_iter(expected));
 }

@@ -159,3 +159,57 @@ fn each_silent_fault_of_a_disk_is_found() {
         assert_found(None, fault.after(5).probability(0.1), words);
     }
 }
+
+/// A client crashes while a slow disk elsewhere has its writes, and another client takes over.
+fn fail_over(grace: Duration) {
+    struct Remote(Disk, rmi::Handle, Duration);
+
+    impl BlockDevice for Remote {
+        fn info(&self) -> Info {
+            self.0.info()
+        }
+
+        fn read(&self, offset: u64, into: BufsMut<'_>) -> block::Result<()> {
+            self.0.read(offset, into)
+        }
+
+        fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> block::Result<()> {
+            let (disk, bytes, delay) = (self.0.clone(), from.to_vec(), self.2);
+            let write = move || {
+                (
+                    rmi::sleep(delay),
+                    disk.write(offset, (&bytes).into(), options),
+                )
+                    .1
+            };
+            self.1.spawn(write).join().unwrap()
+        }
+
+        fn flush(&self) -> block::Result<()> {
+            self.0.flush()
+        }
+    }
+
+    let (client, checker) = (Machine::new("client"), Checker::new(0..SIZE));
+    let disk = Machine::main().add_disk(SIZE, 512);
+    let (own, remote) = (
+        checker.clone(),
+        Remote(disk.clone(), rmi::Handle::current(), 3 * SHORT),
+    );
+    client.start(1, move || own.drive(&remote, 4, u64::MAX));
+    rmi::sleep(SHORT);
+    checker.crash_client(&client, grace);
+    checker.drive(&disk, 2, 300);
+}
+
+#[test]
+fn a_crashed_clients_write_may_land_only_during_its_grace() {
+    let _limit = time_limit();
+    let simulation = Simulation::new().seeds(0..10);
+    simulation.check(|| fail_over(3 * SHORT));
+    let failure = simulation.try_check(|| fail_over(Duration::ZERO));
+    assert_mentions(
+        failure.unwrap_err().cause,
+        &["old data", "cut off by a crash"],
+    );
+}

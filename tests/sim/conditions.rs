@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rmi::Handle;
-use rmi::block::{BlockDevice, DeviceId, ErrorKind, WriteOptions};
+use rmi::block::{BlockDevice, DeviceId, ErrorKind, Fault, WriteOptions};
 use rmi::io::IoBuf;
 use rmi::rdma::{Access, Node, Peer};
 use rmi::sim::{self, Machine, Simulation};
@@ -91,6 +91,8 @@ fn a_full_disk_takes_only_overwrites_until_space_is_freed() {
         };
         write(10, 2).unwrap();
         disk.set_space(Some(3 * 4096));
+        disk.inject(Fault::error(ErrorKind::Io).times(1));
+        assert_eq!(write(50, 1), Err(ErrorKind::Io));
         assert_eq!(
             [write(11, 3), write(11, 2), write(0, 1), write(10, 3)],
             [
@@ -136,4 +138,36 @@ fn a_seed_gives_the_same_ids_and_remote_buffers_each_time() {
     // They are still two threads.
     assert_ne!(first.0, again.0);
     assert!(!sim::is_simulated() && DeviceId::random() != DeviceId::random());
+}
+
+#[test]
+fn a_long_transfer_on_a_slow_link_leaves_room_for_another_reactors_calls() {
+    check(|| {
+        let (server, _node, peer) = connect_to_a_server();
+        server.set_bandwidth(&Machine::main(), Some(100_000));
+        rmi::scope(|s| {
+            let long =
+                Vec::from_iter((0..30).map(|_| s.spawn_on(0, || peer.call(1, &[7; 10_000]))));
+            s.spawn_on(1, || {
+                rmi::sleep(10 * SHORT);
+                let began = rmi::now();
+                peer.call(1, b"").unwrap();
+                assert!(rmi::now() - began < 5 * SHORT);
+            });
+            long.into_iter()
+                .for_each(|it| drop(it.join().unwrap().unwrap()));
+        });
+    });
+}
+
+#[test]
+fn a_failure_says_which_machine_is_paused() {
+    let _limit = time_limit();
+    let failure = Simulation::new().run(0, || {
+        let machine = Machine::new("frozen");
+        let thread = machine.start(1, || rmi::sleep(SHORT));
+        machine.pause();
+        thread.join().unwrap();
+    });
+    assert_mentions(failure.unwrap_err(), &["Machine `frozen` is paused."]);
 }

@@ -101,3 +101,26 @@ fn a_throttled_device_keeps_the_contract() {
     let disk = disk.with_requests(RateLimiter::new(100_000));
     run(2, || conformance::check(&disk).assert_passed());
 }
+
+#[test]
+fn callers_that_give_up_and_come_back_do_not_use_up_the_rate() {
+    check(|| {
+        let (limiter, served) = (RateLimiter::new(10), Mutex::new(0));
+        let try_often = || {
+            for _ in 0..10 {
+                let token = CancelToken::new();
+                rmi::scope(|s| {
+                    s.spawn(|| {
+                        token
+                            .run(|| limiter.acquire(1))
+                            .map(|()| *served.lock().unwrap() += 1)
+                    });
+                    rmi::sleep(Duration::from_secs(1));
+                    token.cancel();
+                });
+            }
+        };
+        rmi::scope(|s| (0..50).for_each(|_| drop(s.spawn(try_often))));
+        assert!((95..=102).contains(&*served.lock().unwrap()), "{served:?}");
+    });
+}

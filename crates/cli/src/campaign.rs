@@ -2,13 +2,12 @@
 //!
 //! A simulated crash leaks memory until its process exits, so each batch has a process of its own.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::ops::Range;
-use std::process::{Command, Output, Stdio};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
@@ -44,11 +43,49 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// A batch that did not pass.
+/// Why a batch did not pass.
 struct Setback {
-    seeds: Range<u64>,
-    output: Option<Output>,
+    output: Vec<u8>,
     cause: String,
+}
+
+struct Progress {
+    untried: Range<u64>,
+    /// The first seed of each batch that is running. One that hangs stays the lowest.
+    running: BTreeSet<u64>,
+    failure: Option<Failure>,
+}
+
+impl Progress {
+    fn begin_batch(&mut self, size: u64, bar: &ProgressBar) -> Option<Range<u64>> {
+        let Range { start, end } = self.untried;
+        let seeds = (start < end && self.failure.is_none())
+            .then(|| start..start.saturating_add(size).min(end))?;
+        self.untried.start = seeds.end;
+        self.running.insert(start);
+        self.show(bar);
+        Some(seeds)
+    }
+
+    /// A failure is printed at once, since another batch may never end.
+    fn end_batch(&mut self, seeds: Range<u64>, outcome: Result<(), Setback>, bar: &ProgressBar) {
+        self.running.remove(&seeds.start);
+        self.show(bar);
+        match outcome {
+            Ok(()) => bar.inc(seeds.end - seeds.start),
+            Err(_) if self.failure.is_some() => {}
+            Err(Setback { output, cause }) => {
+                let _ = bar.suspend(|| io::stderr().write_all(&output));
+                self.failure = Some(failed(format!("with RMI_SEEDS={seeds:?}, {cause}")));
+            }
+        }
+    }
+
+    fn show(&self, bar: &ProgressBar) {
+        if let Some(oldest) = self.running.first() {
+            bar.set_message(format!("the oldest batch began at seed {oldest}"));
+        }
+    }
 }
 
 impl Options {
@@ -58,49 +95,33 @@ impl Options {
                 "the last seed must fit in 64 bits".to_owned(),
             ));
         };
-        let style =
-            ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} seeds, {eta} left");
+        let style = ProgressStyle::with_template(
+            "{wide_bar} {human_pos}/{human_len} seeds, {eta} left; {msg}",
+        );
         let bar = ProgressBar::new(self.seeds.get()).with_style(style.map_err(failed)?);
-        bar.tick();
-        let (next, setbacks) = (AtomicU64::new(self.first), Mutex::new(Vec::new()));
-        let end_of = |start: u64| start.saturating_add(self.batch.get()).min(end);
+        let progress = Mutex::new(Progress {
+            untried: self.first..end,
+            running: BTreeSet::new(),
+            failure: None,
+        });
+        let progress = || progress.lock().unwrap_or_else(PoisonError::into_inner);
         let work = || {
-            while let Ok(start) =
-                next.try_update(Relaxed, Relaxed, |it| (it < end).then(|| end_of(it)))
-            {
-                match self.run_batch(start..end_of(start)) {
-                    Ok(()) => bar.inc(end_of(start) - start),
-                    Err(setback) => {
-                        next.store(end, Relaxed);
-                        setbacks
-                            .lock()
-                            .unwrap_or_else(PoisonError::into_inner)
-                            .push(setback);
-                    }
-                }
+            let next = || progress().begin_batch(self.batch.get(), &bar);
+            while let Some(seeds) = next() {
+                let outcome = self.run_batch(seeds.clone());
+                progress().end_batch(seeds, outcome, &bar);
             }
         };
         let cpus = || thread::available_parallelism().map_or(1, NonZero::get);
         let jobs = self.jobs.map_or_else(cpus, |it| it.get().into());
         thread::scope(|s| (0..jobs).for_each(|_| drop(s.spawn(work))));
         bar.finish_and_clear();
-        let setbacks = setbacks
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner);
-        let Some(setback) = setbacks.into_iter().min_by_key(|it| it.seeds.start) else {
-            let count = HumanCount(self.seeds.get());
-            return Ok(writeln!(io::stdout(), "{count} seeds passed")?);
-        };
-        if let Some(output) = setback.output {
-            let _ = io::stderr().write_all(&[output.stdout, output.stderr].concat());
-        }
-        Err(failed(format!(
-            "with RMI_SEEDS={:?}, {}",
-            setback.seeds, setback.cause
-        )))
+        progress().failure.take().map_or(Ok(()), Err)?;
+        let count = HumanCount(self.seeds.get());
+        Ok(writeln!(io::stdout(), "{count} seeds passed")?)
     }
 
-    fn run_batch(&self, seeds: Range<u64>) -> Result<(), Box<Setback>> {
+    fn run_batch(&self, seeds: Range<u64>) -> Result<(), Setback> {
         let (program, passed) = (&self.command[0], format!("seeds {seeds:?} passed"));
         let outcome = Command::new(program)
             .args(&self.command[1..])
@@ -116,11 +137,7 @@ impl Options {
             Ok(output) if String::from_utf8_lossy(&output.stderr).contains(&passed) => return Ok(()),
             Ok(_) => "the command ran no simulation; check the test's name, and give nextest --no-capture".to_owned(),
         };
-        let output = outcome.ok();
-        Err(Box::new(Setback {
-            seeds,
-            output,
-            cause,
-        }))
+        let output = outcome.map_or(Vec::new(), |it| [it.stdout, it.stderr].concat());
+        Err(Setback { output, cause })
     }
 }

@@ -157,8 +157,9 @@ impl BlockDevice for Disk {
             if !self.space().has_room_for(&pages) {
                 return Err(ErrorKind::NoSpace.into());
             }
+            device.write(offset, from, options)?;
             self.space().pages.extend(pages);
-            device.write(offset, from, options)
+            Ok(())
         })
     }
 

@@ -72,9 +72,11 @@ impl Shard {
 
 /// A reader-writer lock for each range of a disk or a file.
 ///
-/// Requests that overlap are served in the order of their arrival, so none starves, and a thread that
-/// asks for a range that it already holds can deadlock. Requests that do not overlap never wait for each
-/// other. An empty range is granted at once. There is no poisoning.
+/// Requests that overlap are served in the order of their arrival, so none starves. Requests that do not
+/// overlap never wait for each other. An empty range is granted at once. There is no poisoning.
+///
+/// A thread that holds one range and waits for a second can deadlock, in whatever order it takes them: a
+/// request that spans both may have come in between. Take one range that covers both, or use a `try_` form.
 ///
 /// Whatever takes a range may park, except for the `try_` forms without a timeout. Each panics if its
 /// range ends before it starts.

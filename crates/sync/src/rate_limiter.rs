@@ -4,6 +4,7 @@
 //! caller adds its claim, and sleeps until the earnings have caught up with that total. So callers are
 //! served in order, and one that wakes late costs the others nothing.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use rmi_runtime::{CancelToken, Error, now};
 /// Totals are in billionths of a unit, so that a rate is what one nanosecond earns.
 const SCALE: u128 = 1_000_000_000;
 
-/// A sleeper looks this often whether the rate has changed.
+/// A sleeper looks this often whether the rate has changed, or one ahead of it has left.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 struct Account {
@@ -21,6 +22,9 @@ struct Account {
     burst: Option<u64>,
     earned: u128,
     claimed: u128,
+    /// Those who wait, oldest first: each one's ticket, and the total with its claim.
+    line: VecDeque<(u64, u128)>,
+    tickets: u64,
     /// The time up to which `earned` counts. Until the first use it is `None`, and the burst is whole.
     counted_at: Option<Instant>,
 }
@@ -40,17 +44,47 @@ impl Account {
         self.counted_at = self.counted_at.max(Some(now));
     }
 
-    fn time_until(&self, total: u128) -> Duration {
-        let missing = total.saturating_sub(self.earned);
+    /// Returns a ticket if the caller has to wait.
+    fn claim(&mut self, claim: u128) -> Option<u64> {
+        self.claimed += claim;
+        (claim > 0 && self.claimed > self.earned).then(|| {
+            self.tickets += 1;
+            self.line.push_back((self.tickets, self.claimed));
+            self.tickets
+        })
+    }
+
+    fn place_of(&self, ticket: u64) -> usize {
+        self.line.partition_point(|it| it.0 < ticket)
+    }
+
+    /// Leaves the line if the claim has been earned. The error is the time until then.
+    fn redeem(&mut self, ticket: u64) -> Result<(), Duration> {
+        let place = self.place_of(ticket);
+        let missing = self.line[place].1.saturating_sub(self.earned);
+        if missing == 0 {
+            self.line.remove(place);
+            return Ok(());
+        }
         let nanos = missing.div_ceil(self.per_second.into());
-        Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
+        Err(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
+    }
+
+    /// Takes back a claim that has not been earned. Of what it had earned, a burst passes to those behind.
+    fn withdraw(&mut self, ticket: u64, claim: u128) {
+        let place = self.place_of(ticket);
+        self.line.range_mut(place..).for_each(|it| it.1 -= claim);
+        self.claimed -= claim;
+        let most = self.line[place].1 + u128::from(self.burst()) * SCALE;
+        self.earned = self.earned.min(most);
+        self.line.remove(place);
     }
 }
 
 /// Holds work to a rate, in any unit: requests, bytes or stripes. Callers are served in order.
 ///
-/// While it is unused it saves up a *burst*, which is a tenth of a second's worth by default. A request
-/// may be larger than that. Only [`acquire`](Self::acquire) parks.
+/// While it is unused it saves up a *burst*, which is a tenth of a second's worth by default. Only
+/// [`acquire`](Self::acquire) parks, and only that can take more than a burst at once.
 ///
 /// ```
 /// let rebuild = rmi_sync::RateLimiter::new(50 << 20); // 50 MiB a second
@@ -79,6 +113,8 @@ impl RateLimiter {
             burst: None,
             earned: 0,
             claimed: 0,
+            line: VecDeque::new(),
+            tickets: 0,
             counted_at: None,
         }))
     }
@@ -108,27 +144,31 @@ impl RateLimiter {
     /// Parks until `units` may be used.
     ///
     /// # Errors
-    /// `Cancelled` if the caller's token is cancelled while it has to wait. Its units come back only if
-    /// nobody is in line behind it.
+    /// `Cancelled` if the caller's token is cancelled while it has to wait. It has then used nothing.
     #[track_caller]
     pub fn acquire(&self, units: u64) -> Result<(), Error> {
         spend(1);
         let claim = u128::from(units) * SCALE;
-        let (total, mut left) = self.update(|account| {
-            account.claimed += claim;
-            (account.claimed, account.time_until(account.claimed))
-        });
-        while units > 0 && !left.is_zero() {
-            if CancelToken::current().wait_timeout(left.min(LONGEST_SLEEP)) {
-                let mut account = self.0.lock();
-                if account.claimed == total {
-                    account.claimed -= claim;
+        let Some(ticket) = self.update(|account| account.claim(claim)) else {
+            return Ok(());
+        };
+        let mut is_cancelled = false;
+        loop {
+            let outcome = self.update(|account| {
+                let outcome = account.redeem(ticket);
+                if is_cancelled && outcome.is_err() {
+                    account.withdraw(ticket, claim);
                 }
-                return Err(Error::Cancelled);
+                outcome
+            });
+            match outcome {
+                Ok(()) => return Ok(()),
+                Err(_) if is_cancelled => return Err(Error::Cancelled),
+                Err(left) => {
+                    is_cancelled = CancelToken::current().wait_timeout(left.min(LONGEST_SLEEP))
+                }
             }
-            left = self.update(|account| account.time_until(total));
         }
-        Ok(())
     }
 
     /// Takes `units` if they have been saved up, and says whether they had.

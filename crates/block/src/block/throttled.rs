@@ -82,11 +82,13 @@ impl<D: BlockDevice> BlockDevice for Throttled<D> {
     }
 
     fn read(&self, offset: u64, into: BufsMut<'_>) -> Result<()> {
+        self.info().check_read(offset, into.len())?;
         self.admit(into.len())?;
         self.device.read(offset, into)
     }
 
     fn write(&self, offset: u64, from: Bufs<'_>, options: WriteOptions) -> Result<()> {
+        self.info().check_write(offset, from.len())?;
         self.admit(from.len())?;
         self.device.write(offset, from, options)
     }
@@ -96,16 +98,19 @@ impl<D: BlockDevice> BlockDevice for Throttled<D> {
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
+        self.info().check_change(offset, len)?;
         self.admit(0)?;
         self.device.discard(offset, len)
     }
 
     fn write_zeroes(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.info().check_change(offset, len)?;
         self.admit(0)?;
         self.device.write_zeroes(offset, len, options)
     }
 
     fn write_zeroes_quickly(&self, offset: u64, len: u64, options: ZeroOptions) -> Result<()> {
+        self.info().check_change(offset, len)?;
         self.admit(0)?;
         self.device.write_zeroes_quickly(offset, len, options)
     }

@@ -19,7 +19,7 @@ impl Socket {
     pub(super) fn send(&self, bytes: &[u8]) -> Result<usize, Errno> {
         match self {
             Self::Real(socket) => rustix::net::send(socket, bytes, SendFlags::NOSIGNAL),
-            Self::Simulated(stream) => Ok(stream.send(bytes)),
+            Self::Simulated(stream) => Ok(stream.send_some(bytes)),
         }
     }
 

@@ -144,6 +144,9 @@ impl World {
                 at - began
             );
         }
+        for &machine in self.paused.borrow().iter() {
+            let _ = writeln!(text, "Machine `{}` is paused.", name_of(machine));
+        }
         text.push('\n');
         for (machine, runtime) in self.runtimes() {
             let _ = writeln!(

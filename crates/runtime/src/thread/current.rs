@@ -20,14 +20,11 @@ pub fn park_timeout(timeout: Duration) {
 
 /// The calling thread. Off any thread, this stands for the OS thread. Never parks.
 pub fn current() -> Thread {
-    fn of_os_thread() -> Thread {
-        Thread::new(std::thread::current().name().map(str::to_owned))
-    }
-    std::thread_local!(static OF_OS_THREAD: Thread = of_os_thread());
+    std::thread_local!(static OF_OS_THREAD: Thread = Thread::of_os_thread());
 
     let of_task = |me: Running| me.with_header(|task| Some(task?.thread().clone()));
     Running::caller()
         .and_then(of_task)
         .or_else(|| OF_OS_THREAD.try_with(Thread::clone).ok())
-        .unwrap_or_else(of_os_thread)
+        .unwrap_or_else(Thread::of_os_thread)
 }

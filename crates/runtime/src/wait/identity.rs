@@ -20,10 +20,10 @@ pub struct ThreadId {
 }
 
 impl ThreadId {
-    fn next() -> Self {
+    fn next(shown: Option<u64>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let unique = NEXT.fetch_add(1, Relaxed);
-        let shown = clock::next_number_of_run().unwrap_or(unique);
+        let shown = shown.unwrap_or(unique);
         Self { unique, shown }
     }
 }
@@ -52,8 +52,18 @@ struct Identity {
 
 impl Thread {
     pub(crate) fn new(name: Option<String>) -> Self {
+        Self::with_id(ThreadId::next(clock::next_number_of_run()), name)
+    }
+
+    /// A simulation's OS thread serves many runs, so it takes none of their numbers.
+    pub(crate) fn of_os_thread() -> Self {
+        let name = std::thread::current().name().map(str::to_owned);
+        Self::with_id(ThreadId::next(clock::is_virtual().then_some(0)), name)
+    }
+
+    fn with_id(id: ThreadId, name: Option<String>) -> Self {
         Self(Arc::new(Identity {
-            id: ThreadId::next(),
+            id,
             name,
             is_unparked: Monitor::new(false),
         }))

@@ -140,8 +140,8 @@ impl History {
         self.settle(|it| (it.fate == Fate::Cached).then_some(Fate::InDoubt));
     }
 
-    /// What a crashed machine had asked for can no longer land.
-    pub(super) fn note_restart(&mut self, machine: usize, crashed: Tick) {
+    /// What a machine had asked for before it crashed can no longer land.
+    pub(super) fn note_fence(&mut self, machine: usize, crashed: Tick) {
         let was_left = |began, on| on == machine && began < crashed;
         self.reads.retain(|&began, &mut on| !was_left(began, on));
         self.settle(|it| {

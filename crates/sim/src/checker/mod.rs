@@ -2,7 +2,6 @@
 
 mod history;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -53,8 +52,8 @@ pub struct Checker {
 struct Records {
     history: History,
     sector_bytes: Option<u64>,
-    /// The machines that have not used the checker since they crashed, and when that was.
-    crashed: BTreeMap<usize, Tick>,
+    /// Each crash whose requests may still land: until when, the machine, and the moment of the crash.
+    crashes: Vec<(Instant, usize, Tick)>,
 }
 
 /// The checker's range on one device. A sector is the fewest blocks that hold 512 bytes.
@@ -121,17 +120,27 @@ impl Checker {
     }
 
     /// [Crashes](Machine::crash) a machine, and from then on accepts the loss of every change that was not
-    /// durable. Never parks.
+    /// durable. The changes that it had under way must not land on top of later ones. Never parks.
     #[track_caller]
     pub fn crash(&self, machine: &Machine) {
+        self.crash_client(machine, Duration::ZERO);
+    }
+
+    /// Like [`crash`](Self::crash), for a machine that sends its requests to others. Those that it had under way
+    /// may still land during `grace`. Never parks.
+    #[track_caller]
+    pub fn crash_client(&self, machine: &Machine, grace: Duration) {
         machine.crash();
         let mut records = self.records();
         records.history.note_lost_cache();
-        let now = records.history.tick();
-        records.crashed.insert(machine.number(), now);
+        let crash = now()
+            .checked_add(grace)
+            .map(|until| (until, machine.number(), records.history.tick()));
+        records.crashes.extend(crash);
     }
 
-    /// Accepts the loss of every change that is not durable yet, as when a disk's power is cut. Never parks.
+    /// Accepts the loss of every change that is not durable yet, as when a disk's power is cut. Call it
+    /// before the power is restored. Never parks.
     pub fn allow_loss(&self) {
         self.records().history.note_lost_cache();
     }
@@ -143,7 +152,14 @@ impl Checker {
     }
 
     fn records(&self) -> MutexGuard<'_, Records> {
-        self.records.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut records = self.records.lock().unwrap_or_else(PoisonError::into_inner);
+        let Records {
+            history, crashes, ..
+        } = &mut *records;
+        for (_, machine, crashed) in crashes.extract_if(.., |it| it.0 <= now()) {
+            history.note_fence(machine, crashed);
+        }
+        records
     }
 
     #[track_caller]
@@ -158,9 +174,6 @@ impl Checker {
         let mut records = self.records();
         let before = *records.sector_bytes.get_or_insert(sector_bytes);
         assert_eq!(before, sector_bytes, "the device's block size has changed");
-        if let Some(crashed) = records.crashed.remove(&machine()) {
-            records.history.note_restart(machine(), crashed);
-        }
         let longest = info
             .max_transfer
             .map_or(u64::MAX, |it| it as u64 / sector_bytes);

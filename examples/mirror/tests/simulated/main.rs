@@ -1,5 +1,6 @@
 //! The mirror on simulated machines, with power cuts and partitions.
 
+mod contract_campaign;
 mod disks;
 mod labels;
 mod mishap_campaign;

@@ -72,6 +72,7 @@ impl Fault {
     }
 
     /// A bit of the medium flips under a read, which returns it. It stays so until it is written again.
+    /// The cache is written back first, and the medium must be writable.
     pub fn rot() -> Self {
         Self::new(Effect::Rot)
     }

@@ -214,7 +214,12 @@ impl<D: BlockDevice> FaultyDevice<D> {
     }
 
     fn spoil_medium(&self, place: u64, bit: u8) -> Result<()> {
-        let (_alone, block) = (self.cache.write(), u64::from(self.info().block_size));
+        let (mut power, block) = (self.cache.write(), u64::from(self.info().block_size));
+        // A cached change would hide the bit, and then overwrite it.
+        power
+            .as_mut()
+            .ok_or_else(power_is_off)?
+            .empty(&self.medium)?;
         let (start, mut bytes) = (place / block * block, vec![0; block as usize]);
         self.medium.read(start, (&mut bytes).into())?;
         bytes[(place - start) as usize] ^= bit;

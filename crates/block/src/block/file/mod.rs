@@ -22,6 +22,7 @@ use rmi_io::fs::File;
 use rmi_io::raw::{VolatileBufs, off_reactor, read_volatile_at, write_volatile_at};
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use rmi_sync::Mutex;
+use rustix::fs::{Advice, fadvise};
 use watch::Watch;
 
 use super::device::fill_with_zeroes;
@@ -170,6 +171,9 @@ impl FileDevice {
         if synced.as_ref().is_ok_and(|&latest| latest <= too_early) {
             let number = self.syncs_begun.fetch_add(1, SeqCst) + 1;
             *synced = call(&self.file).map(|()| number).map_err(|error| {
+                // Linux keeps the pages that it could not write, as clean ones. Whoever opens the file next
+                // would read them, and take them for durable.
+                let _ = off_reactor(|| Ok(fadvise(&self.file, 0, None, Advice::DontNeed)?));
                 let error = Error::from(error);
                 let is_full = error.kind() == ErrorKind::NoSpace;
                 let kind = if is_full { error.kind() } else { ErrorKind::Io };

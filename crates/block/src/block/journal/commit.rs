@@ -149,7 +149,7 @@ impl<D: BlockDevice> Journal<D> {
             match state.gathering {
                 _ if state.is_writing() => self.committed.wait(state),
                 Some((expected, until))
-                    if state.waiters < expected && now() < until && self.has_room(state) =>
+                    if state.waiters < expected && now() < until && !self.is_batch_full(state) =>
                 {
                     self.committed.wait_until(state, until);
                 }

@@ -69,7 +69,8 @@ pub struct Journal<D> {
 }
 
 impl<D: BlockDevice> Journal<D> {
-    /// Makes an empty journal in `range`, which has at least 128 KiB and starts at a multiple of 4 KiB.
+    /// Makes an empty journal in `range`, which has at least 32 pages and starts at a multiple of one. A page is
+    /// the fewest blocks that hold 4 KiB.
     ///
     /// # Errors
     /// `InvalidInput` if the range will not do, or holds a journal already. The device's errors.
@@ -152,24 +153,45 @@ impl<D: BlockDevice> Journal<D> {
     /// parks until another thread [trims](Self::trim) it.
     ///
     /// # Errors
-    /// As for [`submit`](Self::submit) and [`wait_until_durable`](Self::wait_until_durable).
+    /// As for [`wait_for_room`](Self::wait_for_room), [`submit`](Self::submit) and
+    /// [`wait_until_durable`](Self::wait_until_durable).
     #[track_caller]
     pub fn append(&self, record: &[u8]) -> Result<u64> {
         let mut state = self.state.lock();
-        let number = self.add(&mut state, record)?;
-        self.await_durable(&mut state, number).map(|()| number)
+        loop {
+            match self.add(&mut state, record)? {
+                Some(number) => return self.await_durable(&mut state, number).map(|()| number),
+                None => self.await_resize(&mut state)?,
+            }
+        }
     }
 
     /// The first half of [`append`](Self::append), which gives the record its place. A caller can do this
     /// under its own lock, and wait without it. The record is written when anybody waits for it or for a later
-    /// one, or when its batch is full.
+    /// one, or when its batch is full, so this may park for a flush.
+    ///
+    /// It never waits for a trim, since the thread that trims may need that lock. If the journal is full it adds
+    /// nothing and returns `None`: release the lock, [wait for room](Self::wait_for_room), and try again.
     ///
     /// # Errors
-    /// `InvalidInput` if it is over the [longest](Self::longest_record), and `Cancelled` if the caller's token is
-    /// cancelled while the journal is full. The error that has stopped the journal. The record was not added.
+    /// `InvalidInput` if it is over the [longest](Self::longest_record). The error that has stopped the journal.
+    /// The record was not added.
     #[track_caller]
-    pub fn submit(&self, record: &[u8]) -> Result<u64> {
+    pub fn submit(&self, record: &[u8]) -> Result<Option<u64>> {
         self.add(&mut self.state.lock(), record)
+    }
+
+    /// Parks while the journal is full.
+    ///
+    /// # Errors
+    /// `Cancelled` if the caller's token is cancelled meanwhile. The error that has stopped the journal.
+    #[track_caller]
+    pub fn wait_for_room(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        while state.check().map(|()| self.is_full(&state))? {
+            self.await_resize(&mut state)?;
+        }
+        Ok(())
     }
 
     /// Parks until this record and all before it are durable. It is not cancelled.
@@ -271,7 +293,7 @@ impl<D: BlockDevice> Journal<D> {
     }
 
     #[track_caller]
-    fn add(&self, state: &mut MutexGuard<'_, State>, record: &[u8]) -> Result<u64> {
+    fn add(&self, state: &mut MutexGuard<'_, State>, record: &[u8]) -> Result<Option<u64>> {
         if record.len() > self.longest_record() {
             return Err(invalid(format!(
                 "a record of {} bytes is longer than this journal's limit of {}; split it",
@@ -280,26 +302,28 @@ impl<D: BlockDevice> Journal<D> {
             )));
         }
         state.check()?;
-        while !self.has_room(state) {
-            if state.is_writing() {
-                self.committed.wait(state);
-            } else if state.open_body.is_empty() {
-                self.await_resize(state)?;
-            } else {
-                self.commit(state)?;
+        while self.is_batch_full(state) {
+            match state.is_writing() {
+                true => self.committed.wait(state),
+                false => self.commit(state)?,
             }
             state.check()?;
         }
+        if self.is_full(state) {
+            return Ok(None);
+        }
         format::push_record(&mut state.open_body, record);
         state.next_record += 1;
-        Ok(state.next_record - 1)
+        Ok(Some(state.next_record - 1))
     }
 
-    /// This does not depend on a record's length, so short records cannot starve a long one.
-    fn has_room(&self, state: &State) -> bool {
-        let area = &self.area;
-        state.open_body.len() < area.longest_record()
-            && state.used_pages() + area.pages_for(area.longest_body()) <= area.ring_pages
+    /// Neither this nor the next depends on a record's length, so short records cannot starve a long one.
+    fn is_batch_full(&self, state: &State) -> bool {
+        state.open_body.len() >= self.area.longest_record()
+    }
+
+    fn is_full(&self, state: &State) -> bool {
+        state.used_pages() + self.area.pages_for(self.area.longest_body()) > self.area.ring_pages
     }
 
     #[track_caller]

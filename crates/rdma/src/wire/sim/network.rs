@@ -27,6 +27,11 @@ const FIRST_FREE_PORT: u16 = 40_000;
 /// How often a thread that waits on a cut path looks again.
 const RETRY: Duration = Duration::from_millis(20);
 
+/// Under a limit on bandwidth, a connection sends pieces of this size or of this time, whichever is more.
+/// It hands the next to its path when the last has nearly left, so that connections take turns.
+const PIECE_BYTES: u64 = 1500;
+const PIECE_TIME: Duration = Duration::from_micros(250);
+
 /// From one machine to another.
 type Direction = (usize, usize);
 
@@ -73,6 +78,8 @@ struct Pipe {
     is_blocked: Arc<AtomicBool>,
     /// The key of the reactor that polls it, once a link has it.
     reader: AtomicUsize,
+    /// When its last byte so far will have left.
+    sent_at: Mutex<Instant>,
     /// Each with when it arrives. An empty one is the end.
     chunks: Mutex<VecDeque<(Instant, Vec<u8>)>>,
     written: Sender<()>,
@@ -82,6 +89,7 @@ impl Pipe {
     fn push(&self, bytes: Vec<u8>) {
         let mut chunks = lock(&self.chunks);
         let due = lock(&self.path).arrival_of(bytes.len());
+        *lock(&self.sent_at) = lock(&self.path).busy_until;
         let due = chunks.back().map_or(due, |last| last.0.max(due));
         chunks.push_back((due, bytes));
         simulation::poll_at(self.reader.load(Relaxed), due);
@@ -127,6 +135,28 @@ impl Stream {
             self.outgoing.push(bytes.to_vec());
         }
         bytes.len()
+    }
+
+    /// Takes what the path has room for, and has the caller's reactor poll again when there is more.
+    pub(crate) fn send_some(&self, bytes: &[u8]) -> usize {
+        let (pipe, mut taken) = (&self.outgoing, 0);
+        let Some(rate) = lock(&pipe.path).bytes_per_second else {
+            return self.send(bytes);
+        };
+        let piece = PIECE_BYTES.max((rate as f64 * PIECE_TIME.as_secs_f64()) as u64);
+        for piece in bytes.chunks(piece as usize) {
+            let is_held = lock(&pipe.path).is_cut || pipe.is_blocked.load(Relaxed);
+            let room_at = match is_held {
+                true => now() + RETRY,
+                false => *lock(&pipe.sent_at) - PIECE_TIME,
+            };
+            if room_at > now() {
+                simulation::poll_at(reactor_key(), room_at);
+                break;
+            }
+            taken += self.send(piece);
+        }
+        taken
     }
 
     /// 0 at the end. The error is when to try again, if that is known.
@@ -413,6 +443,7 @@ impl Network {
                     path,
                     is_blocked: Arc::clone(&is_blocked),
                     reader: AtomicUsize::new(0),
+                    sent_at: Mutex::new(now()),
                     chunks,
                     written,
                 }),
