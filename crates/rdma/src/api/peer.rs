@@ -117,7 +117,7 @@ impl Peer {
         self.options().no_wait()
     }
 
-    /// Whether the last event was [`Event::Up`]. Never parks.
+    /// Whether the last event was [`Event::Up`](crate::Event::Up). Never parks.
     pub fn is_up(&self) -> bool {
         self.member().is_up()
     }
