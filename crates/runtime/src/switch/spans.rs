@@ -70,7 +70,12 @@ pub(super) fn look_out(mailbox: &Arc<Mailbox>) {
     static LOOKOUT: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(Lookout));
     LazyLock::force(&LOOKOUT);
     let mut mailboxes = MAILBOXES.lock().unwrap_or_else(PoisonError::into_inner);
-    mailboxes.retain(|it| it.strong_count() > 0);
+    // A simulation's crashed reactors stay for good, so the list is not swept each time.
+    if mailboxes.len() == mailboxes.capacity() {
+        mailboxes.retain(|it| it.strong_count() > 0);
+        let alive = mailboxes.len();
+        mailboxes.reserve(alive);
+    }
     mailboxes.push(Arc::downgrade(mailbox));
 }
 
