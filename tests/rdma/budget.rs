@@ -145,7 +145,8 @@ fn replies_that_all_come_at_once_are_discarded_past_the_budget_and_then_paced() 
         let answer = move |request: rmi::rdma::Message| {
             match request[0] {
                 1 => answered.send((ready.wait(), released.wait())).unwrap(),
-                2 => rmi::sleep(SHORT),
+                // Longer than several of the engine's ticks, on each of which more handlers may begin.
+                2 => rmi::sleep(30 * SHORT),
                 _ => return Ok(Vec::new()),
             }
             Ok(vec![0; LEN])

@@ -12,6 +12,7 @@ use super::outbound::KEPT_FLOWS;
 use super::requests::Requests;
 use crate::shared::{
     Budget, ChannelId, Doorbell, Job, Mailbox, Message, Meter, Receipt, ReplyPath, Responder,
+    Urgency,
 };
 use crate::types::packet::{ANY_SHARD, FIRST, Header, Kind, Status, Traffic, cost};
 use crate::types::{Error, ErrorKind, Outcome, Result, Severity, Terms};
@@ -272,7 +273,7 @@ impl Channel {
                     responder,
                     token,
                     deadline,
-                    is_overdue: false,
+                    urgency: Urgency::New,
                 }
                 .submit();
             }

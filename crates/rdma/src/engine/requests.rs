@@ -9,16 +9,21 @@ use rmi_runtime::raw::waiting::now;
 use rustc_hash::FxHashMap;
 
 use super::outbound::KEPT_FLOWS;
-use crate::shared::{Job, ReplyPath};
+use crate::shared::{Job, ReplyPath, Urgency};
 use crate::types::packet::{CANCELLABLE, Header};
 
-/// On each tick this many of a tag's requests begin even if the handlers that run would hold them back.
+/// On each tick this many of a tag's requests become more urgent.
 const OVERDUE_PER_TICK: usize = 16;
+
+/// A tag's requests are stuck if they have waited this long, and none was answered meanwhile.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 struct Flow {
     path: Arc<ReplyPath>,
     /// Those that wait for replies to leave.
     deferred: VecDeque<Job>,
+    /// The first tick that found them since the last answer.
+    waiting_since: Option<Instant>,
 }
 
 impl Flow {
@@ -50,6 +55,7 @@ impl Requests {
         let new = || Flow {
             path: new(),
             deferred: VecDeque::new(),
+            waiting_since: None,
         };
         &self.flows.entry(tag).or_insert_with(new).path
     }
@@ -79,12 +85,17 @@ impl Requests {
     pub(super) fn note_answered(&mut self, tag: u16) {
         if self.deferred > 0 {
             // Two for one, so that the pace picks up, and not all, which would only be deferred again.
-            self.change(tag, |flow| flow.resume(2));
+            self.change(tag, |flow| {
+                flow.waiting_since = None;
+                flow.resume(2);
+            });
         }
     }
 
     pub(super) fn defer(&mut self, job: Job) {
         self.change(job.request.tag, |flow| {
+            flow.waiting_since
+                .take_if(|_| flow.deferred.is_empty() && job.urgency == Urgency::New);
             flow.deferred.push_back(job);
             flow.resume(1);
         });
@@ -106,8 +117,12 @@ impl Requests {
         });
         for flow in self.flows.values_mut().filter(|it| !it.deferred.is_empty()) {
             let before = flow.deferred.len();
+            let urgency = match now - *flow.waiting_since.get_or_insert(now) < STUCK_AFTER {
+                true => Urgency::Overdue,
+                false => Urgency::Stuck,
+            };
             let first = flow.deferred.iter_mut().take(OVERDUE_PER_TICK);
-            first.for_each(|job| job.is_overdue = true);
+            first.for_each(|job| job.urgency = urgency.max(job.urgency));
             flow.resume(before);
             self.deferred -= before - flow.deferred.len();
         }

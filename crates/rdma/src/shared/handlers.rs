@@ -10,7 +10,7 @@ use std::time::Instant;
 use rmi_runtime::raw::waiting::{may_park, now};
 use rmi_runtime::{Builder, CancelToken, Class};
 
-use super::{Command, Message, Responder};
+use super::{Command, Message, Responder, Urgency};
 use crate::types::lock;
 use crate::types::packet::{OVERHEAD_BYTES, Status};
 
@@ -67,8 +67,7 @@ pub(crate) struct Job {
     /// For a request that follows its caller.
     pub(crate) token: Option<CancelToken>,
     pub(crate) deadline: Option<Instant>,
-    /// It waits no longer for the handlers that are running, in case they wait for it.
-    pub(crate) is_overdue: bool,
+    pub(crate) urgency: Urgency,
 }
 
 impl Job {
@@ -88,7 +87,7 @@ impl Job {
             &self.responder.path,
             self.handler.expected_bytes.load(Relaxed) > 0,
         );
-        path.is_full() || is_long && path.is_peer_behind(!self.is_overdue)
+        path.is_full() || is_long && path.is_peer_behind(self.urgency)
     }
 
     fn run(self) {

@@ -29,7 +29,7 @@ pub(crate) use handlers::{Handler, HandlerCache, Handlers, Job};
 pub(crate) use mailbox::{Inboxes, Letter, Mailbox, Nothing};
 pub(crate) use member::Member;
 pub use message::{Event, Message, Peer};
-pub(crate) use replying::{OutgoingReply, ReplyPath, Responder};
+pub(crate) use replying::{OutgoingReply, ReplyPath, Responder, Urgency};
 use rmi_io::raw::LocalUsers;
 use rmi_runtime::{CancelToken, Handle};
 use rmi_sync::queue::Sender;

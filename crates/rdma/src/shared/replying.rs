@@ -8,6 +8,16 @@ use super::{Budget, ChannelId, Command, Doorbell, Receipt};
 use crate::types::Terms;
 use crate::types::packet::{LONGEST_REASON, OVERHEAD_BYTES, Status};
 
+/// How far the handlers that are running may hold a request back.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Urgency {
+    New,
+    /// Only as far as no reply has to be discarded.
+    Overdue,
+    /// Not at all, in case they wait for it.
+    Stuck,
+}
+
 /// The replies of one channel and tag.
 pub(crate) struct ReplyPath {
     pub(super) doorbell: Arc<Doorbell>,
@@ -41,10 +51,16 @@ impl ReplyPath {
         self.unsent.load(Relaxed) >= self.terms.tag_window
     }
 
-    /// Whether too many of the peer's replies wait to leave, perhaps with those that are being made.
-    pub(super) fn is_peer_behind(&self, counts_running: bool) -> bool {
-        let expected = self.budget.expected_replies.load(Relaxed) * usize::from(counts_running);
-        self.budget.unsent_replies.load(Relaxed) + expected >= self.terms.account_bytes()
+    /// Whether too many of the peer's replies wait to leave, or will when the running handlers have ended.
+    pub(super) fn is_peer_behind(&self, urgency: Urgency) -> bool {
+        let unsent = self.budget.unsent_replies.load(Relaxed);
+        let foreseen = unsent + self.budget.expected_replies.load(Relaxed);
+        unsent >= self.terms.account_bytes()
+            || match urgency {
+                Urgency::New => foreseen >= self.terms.account_bytes(),
+                Urgency::Overdue => foreseen >= self.terms.reply_bytes(),
+                Urgency::Stuck => false,
+            }
     }
 
     fn count(&self, len: usize, change: fn(&AtomicUsize, usize) -> usize) {
