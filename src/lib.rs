@@ -5,7 +5,7 @@
 //! runs another. The API follows `std::thread`, `parking_lot` and `crossbeam-channel`.
 //! [`net`] and [`fs`] have sockets and files that park. A [`block::BlockDevice`] is a disk, which
 //! [`vhost_user`], [`ublk`] and [`nbd`] serve. [`rdma`] joins nodes. A [`scheduler`] lets idle cores sleep.
-//! [`debug`] has dumps and live figures, and [`sim`] replays a bug from its seed.
+//! [`debug`] has dumps, [`metrics`] serves figures, and [`sim`] replays a bug from its seed.
 //!
 //! ```
 //! use rmi::sync::{IVar, queue};
@@ -63,6 +63,21 @@ pub mod debug {
     pub use rmi_runtime::debug::{
         Dump, Frame, GroupStats, IoStats, ReactorStats, Stats, ThreadInfo, ThreadState,
     };
+}
+
+/// A program's own counters, gauges and histograms, and the endpoint that serves them beside the figures of
+/// its reactors, disks and peers. `docs/metrics.md` is the manual.
+pub mod metrics {
+    pub use rmi_io::Endpoint;
+    pub use rmi_runtime::metrics::{
+        Counter, Gauge, Histogram, HistogramStats, Metric, MetricStats, MetricValue, RequestStats,
+    };
+}
+
+/// The options with which `rmi serve` offers a disk, for a command of your own. It needs the feature `clap`.
+#[cfg(feature = "clap")]
+pub mod exports {
+    pub use rmi_export::{ExportOptions, PrepareError, PreparedExports, Servers};
 }
 
 /// I/O buffers, and what sockets and files have in common.
@@ -170,6 +185,10 @@ struct Scheduling;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/debugging.md")]
 struct Debugging;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/metrics.md")]
+struct Metrics;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/simulation.md")]

@@ -92,6 +92,7 @@ fn records_of_any_length_come_back_lap_after_lap_on_any_block_size() {
             let first = n.saturating_sub(2);
             journal.trim(first).unwrap();
             if n % 4 == 0 {
+                drop(journal);
                 journal = Journal::open(Arc::clone(&disk), 0..size).unwrap();
             }
             assert!(contents(&journal) == Vec::from_iter((first..=n).map(record)));
@@ -127,6 +128,7 @@ fn a_trim_inside_a_batch_is_exact_and_numbers_go_on_after_an_empty_journal() {
     assert_eq!((journal.records(), journal.used()), (0..9, PAGE));
     journal.trim(4).unwrap();
     journal.trim(2).unwrap();
+    drop(journal);
     assert_holds(&disk, 4..9);
     open(&disk).unwrap().trim(9).unwrap();
     let journal = open(&disk).unwrap();
@@ -163,10 +165,12 @@ fn after_a_trim_or_an_opening_the_last_batch_is_no_tail() {
     let _limit = time_limit();
     for reopens in [false, true] {
         let (disk, journal) = with_records(3);
+        if !reopens {
+            journal.trim(0).unwrap();
+        }
+        drop(journal);
         if reopens {
-            drop(open(&disk).unwrap())
-        } else {
-            journal.trim(0).unwrap()
+            drop(open(&disk).unwrap());
         }
         flip(&disk, RING + 2 * PAGE + 99);
         assert_refused(&disk, ErrorKind::Corrupted, "record 2 was durable");
@@ -189,6 +193,7 @@ fn records_of_an_earlier_lap_or_journal_are_not_replayed() {
     let (disk, journal) = with_records(20);
     journal.trim(20).unwrap();
     (20..33).for_each(|n| _ = journal.append(&[n; 100]).unwrap());
+    drop(journal);
     assert_holds(&disk, 20..33);
 
     let (disk, _) = with_records(9);
@@ -209,6 +214,7 @@ fn one_whole_header_is_enough_and_the_other_is_mended() {
     let _limit = time_limit();
     let (disk, journal) = with_records(4);
     journal.trim(1).unwrap();
+    drop(journal);
     for copy in [0, 1, 0] {
         flip(&disk, AREA.start + copy * PAGE + 30);
         assert_holds(&disk, 1..4);
@@ -307,6 +313,7 @@ fn what_cannot_work_is_refused_with_its_cause() {
         journal.wait_until_durable(1).unwrap_err(),
         &["not been submitted"],
     );
+    drop(journal);
     let larger = Journal::open(Arc::clone(&disk), AREA.start..40 * PAGE);
     assert_mentions(larger.unwrap_err(), &["ring of 30 pages"]);
     assert_holds(&disk, 0..1);
@@ -327,6 +334,7 @@ fn a_failed_flush_stops_the_journal_until_it_is_opened_again() {
     );
     assert_mentions(journal.append(b"more").unwrap_err(), &["opened again"]);
     assert!(journal.trim(1).is_err() && journal.wait_until_durable(1).is_ok());
+    drop(journal);
     // The opening finds the record in the cache, and makes it durable before it counts on it.
     drop(open(&disk).unwrap());
     disk.cut_power().unwrap();
@@ -358,6 +366,7 @@ fn a_full_journal_parks_an_append_until_a_trim_or_its_cancellation() {
         disk.inject(Fault::delay(SHORT).on([Operation::Write]).times(1));
         token.run(|| journal.append(&[25; 100])).unwrap();
         assert!(token.run(|| journal.wait_until_half_full()).is_err());
+        drop(journal);
         assert_holds(&disk, 20..26);
     });
 }
@@ -370,6 +379,34 @@ fn submitted_records_are_written_as_their_batches_fill() {
         .take_while(|&n| journal.submit(&[n; 1000]).unwrap().is_some())
         .count();
     assert!((70..110).contains(&count) && journal.records() == (0..count as u64));
+    drop(journal);
     let expected = (0..count).map(|n| (n as u64, vec![n as u8; 1000]));
     assert!(contents(&open(&disk).unwrap()) == Vec::from_iter(expected));
+}
+
+#[test]
+fn a_range_has_one_journal_at_a_time_and_a_close_keeps_and_seals_every_record() {
+    let _limit = time_limit();
+    let disk = Arc::new(MemoryDevice::new(1 << 20, 512).unwrap());
+    let (own, first, second) = (|| Arc::clone(&disk), 0..512 << 10, 512 << 10..1 << 20);
+    let journal = Journal::create(own(), first.clone()).unwrap();
+    assert_eq!(
+        Journal::open(own(), first.clone()).unwrap_err().kind(),
+        ErrorKind::Busy
+    );
+    assert_eq!(
+        Journal::replace(own(), 256 << 10..1 << 20)
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Busy
+    );
+    Journal::create(own(), second).unwrap().close().unwrap();
+    assert_eq!(journal.submit(b"last").unwrap(), Some(0));
+    journal.close().unwrap();
+    disk.write(2 * 4096, (&[0; 512]).into(), WriteOptions::new())
+        .unwrap();
+    assert_mentions(
+        Journal::open(own(), first).unwrap_err(),
+        &["record 0 was durable"],
+    );
 }

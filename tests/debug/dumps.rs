@@ -45,7 +45,7 @@ fn calls(dump: &Dump, thread: &ThreadInfo) -> String {
     Vec::from_iter(frames.map(ToString::to_string)).join("\n")
 }
 
-fn dump_when(is_ready: impl Fn(&Dump) -> bool) -> Dump {
+pub fn dump_when(is_ready: impl Fn(&Dump) -> bool) -> Dump {
     std::iter::repeat_with(|| Handle::current().dump().unwrap())
         .find(is_ready)
         .unwrap()

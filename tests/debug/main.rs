@@ -4,6 +4,7 @@ mod deadlocks;
 mod dumps;
 mod figures;
 mod gdb;
+mod metrics;
 mod spans;
 mod stalls;
 #[allow(dead_code, reason = "each suite uses a part")]

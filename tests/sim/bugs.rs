@@ -197,11 +197,8 @@ fn what_is_not_simulated_is_refused() {
         &["only inside a simulation"],
     );
     let machine = Simulation::new().run(0, || {
-        let (mut near, _far) = rmi::net::UnixStream::pair().unwrap();
-        assert_mentions(
-            std::io::Read::read(&mut near, &mut [0]).unwrap_err(),
-            &["simulation"],
-        );
+        let (near, _far) = rmi::net::UnixDatagram::pair().unwrap();
+        assert_mentions(near.recv(&mut [0]).unwrap_err(), &["simulation"]);
         assert_mentions(
             rmi::Handle::current().metrics().unwrap_err(),
             &["simulation"],

@@ -381,3 +381,54 @@ fn it_is_resized_and_its_removal_flushes_and_frees_the_name() {
         );
     });
 }
+
+#[test]
+fn its_requests_are_counted_and_a_dump_names_them_on_both_sides() {
+    run_spdk(|| {
+        const PLACE: u64 = 64 << 10;
+        let gate = Arc::new(rmi::sync::IVar::<()>::new());
+        let opened = Arc::clone(&gate);
+        let hold = move |offset| {
+            if offset == PLACE {
+                opened.read();
+            }
+        };
+        Registration::new("disk")
+            .register(layer(faulty("disk"), hold))
+            .unwrap();
+        let (bdev, runtime) = (Bdev::open("disk").unwrap(), Handle::current());
+        let reads = || {
+            runtime
+                .stats()
+                .disks
+                .into_iter()
+                .find(|it| it.operation == "read")
+                .unwrap()
+        };
+        let before = reads();
+        rmi::scope(|s| {
+            s.spawn(|| bdev.read(PLACE, IoBuf::new(4096).bufs_mut()).unwrap());
+            let doing = ["a read of 4096 bytes at 65536 on the bdev \"disk\""];
+            while runtime
+                .dump()
+                .unwrap()
+                .threads
+                .iter()
+                .filter(|it| it.doing == doing)
+                .count()
+                < 2
+            {}
+            assert_eq!(reads().in_flight, 1);
+            gate.write(()).unwrap();
+        });
+        let after = reads();
+        assert_eq!(
+            (&*after.name, &*after.protocol, after.in_flight),
+            ("disk", "bdev", 0)
+        );
+        assert_eq!(
+            (after.requests - before.requests, after.bytes - before.bytes),
+            (1, 4096)
+        );
+    });
+}

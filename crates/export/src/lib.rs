@@ -11,3 +11,8 @@ pub mod nbd;
 mod socket;
 pub mod ublk;
 pub mod vhost_user;
+
+#[cfg(feature = "clap")]
+mod options;
+#[cfg(feature = "clap")]
+pub use options::{ExportOptions, PrepareError, PreparedExports, Servers};

@@ -5,7 +5,6 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -14,9 +13,10 @@ use std::{env, process};
 
 use rmi_runtime::Handle;
 use rmi_runtime::raw::hosting::spawn_unpinned;
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
+
+use crate::acceptor::Acceptor;
 
 /// For a client to send its line, and to take each part of the reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -35,8 +35,7 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 #[must_use = "dropping it closes the socket"]
 pub struct ControlSocket {
     path: PathBuf,
-    /// Closing it stops the server.
-    stop: UnixStream,
+    acceptor: Option<Acceptor>,
 }
 
 fn explain(path: &Path, error: io::Error) -> io::Error {
@@ -104,16 +103,21 @@ impl ControlSocket {
     /// If something other than a stale socket is there, or the socket cannot be made.
     pub fn open_at(runtime: &Handle, path: impl AsRef<Path>) -> io::Result<Self> {
         let open = || {
-            let (path, (stop, stopped)) = (std::path::absolute(&path)?, UnixStream::pair()?);
+            let path = std::path::absolute(&path)?;
             remove_if_stale(&path);
             let listener = UnixListener::bind(&path)?;
-            let socket = Self { path, stop };
+            let mut socket = Self {
+                path,
+                acceptor: None,
+            };
             fs::set_permissions(&socket.path, Permissions::from_mode(0o600))?;
             listener.set_nonblocking(true)?;
             let served = runtime.clone();
-            spawn_unpinned(runtime, "rmi-control", move || {
-                serve(&served, &listener, &stopped)
-            })?;
+            let accept = move |listener: &UnixListener| {
+                drop(answer(&served, &listener.accept()?.0));
+                Ok(())
+            };
+            socket.acceptor = Some(Acceptor::start(runtime, "rmi-control", listener, accept)?);
             Ok(socket)
         };
         open().map_err(|error| explain(path.as_ref(), error))
@@ -127,27 +131,7 @@ impl ControlSocket {
 
 impl Drop for ControlSocket {
     fn drop(&mut self) {
-        drop((
-            fs::remove_file(&self.path),
-            self.stop.shutdown(Shutdown::Both),
-        ));
-    }
-}
-
-fn serve(runtime: &Handle, listener: &UnixListener, stopped: &UnixStream) {
-    loop {
-        let mut watched = [
-            PollFd::new(stopped, PollFlags::IN),
-            PollFd::new(listener, PollFlags::IN),
-        ];
-        if poll(&mut watched, None).is_ok() && !watched[0].revents().is_empty() {
-            return;
-        }
-        match listener.accept() {
-            Ok((client, _)) => drop(answer(runtime, &client)),
-            // As when the process has no descriptor left.
-            Err(_) => std::thread::sleep(Duration::from_millis(50)),
-        }
+        drop(fs::remove_file(&self.path));
     }
 }
 

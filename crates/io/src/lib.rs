@@ -8,24 +8,29 @@
 //! | `readiness` | parking until a descriptor is ready, with epoll |
 //! | `net`, `signal` | built on `readiness` |
 //! | `fs` | files, on io_uring or on helper threads |
-//! | `control` | the control socket, and dumps on SIGQUIT |
+//! | `simulated` | the network and the files of a simulation |
+//! | `control`, `metrics` | the control socket and dumps on SIGQUIT; the endpoint for Prometheus |
 //!
 //! Comments cite the invariants by their numbers in `docs/architecture.md`.
 
+mod acceptor;
 mod buf;
 mod control;
 mod deadline;
 mod driver;
 pub mod fs;
+mod metrics;
 pub mod net;
 mod readiness;
 pub mod signal;
+mod simulated;
 #[cfg(doctest)]
 mod type_checks;
 
 pub use buf::{Bufs, BufsMut, IoBuf};
 pub use control::{ControlSocket, dump_on_sigquit};
 pub use deadline::is_cancellation;
+pub use metrics::Endpoint;
 
 /// What the other `rmi` crates build on. It changes with them, and `rmi` does not export it.
 #[doc(hidden)]
@@ -39,4 +44,12 @@ pub mod raw {
     pub use crate::fs::ring::driver_command;
     pub use crate::fs::volatile::{read_volatile_at, write_volatile_at};
     pub use crate::net::local_users::LocalUsers;
+
+    /// The network and the files of a simulation.
+    pub mod simulated {
+        pub use crate::simulated::{
+            CrashHook, Files, FilesOfMachines, Listener, Network, Stream, at_crash, file_number,
+            host_path,
+        };
+    }
 }

@@ -35,5 +35,4 @@ pub use types::{
 #[doc(hidden)]
 pub mod raw {
     pub use crate::api::{SharedLink, check_frames, check_handshake};
-    pub use crate::wire::sim::network::Network;
 }

@@ -12,3 +12,6 @@ pub(crate) type Terms = crate::reactor::Terms;
 
 /// A runtime's shared state holds the OS thread of its scheduler.
 pub(crate) type ControlLoop = crate::power::ControlLoop;
+
+/// And its metrics.
+pub(crate) type Metrics = crate::metrics::Registry;

@@ -11,6 +11,7 @@
 //! | `wait` | the one parking mechanism, and the monitor that every primitive is built on |
 //! | `task` | closures that have not started, and the lanes that carry them |
 //! | `reactor` | the loop, the pool, balancing and pollers |
+//! | `metrics` | counters, gauges and histograms, with a part for each reactor |
 //! | `thread` | spawning and joining, as in `std::thread` |
 //! | `power`, `diagnostics`, `simulation` | schedulers and governors; dumps and the watchdog; virtual time |
 //! | `api` | starting and stopping, and the public modules |
@@ -29,6 +30,7 @@ mod api;
 mod diagnostics;
 mod error;
 mod hooks;
+pub mod metrics;
 mod power;
 #[doc(hidden)]
 pub mod raw;

@@ -24,6 +24,7 @@
 
 mod checker;
 mod disk;
+mod files;
 mod host;
 mod machine;
 mod simulation;

@@ -7,15 +7,17 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rmi_rdma::raw::Network;
+use rmi_io::raw::simulated::{FilesOfMachines, Network};
 use rmi_runtime::raw::simulation;
 use rmi_runtime::{JoinHandle, Runtime, RuntimeBuilder};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::files::MachineFiles;
 use crate::{Disk, assert_simulated};
 
-/// A computer in a simulation, with runtimes, disks and an address. Clones are the same machine.
+/// A computer in a simulation, with runtimes, disks, files and an address. Clones are the same machine.
 ///
-/// `rmi::rdma` reaches it by its name or its address, as in `"left:7000"`. No method parks, and each
+/// `rmi::net` and `rmi::rdma` reach it by its name or its address, as in `"left:7000"`. No method parks, and each
 /// panics outside the simulation that the machine was made in.
 ///
 /// ```
@@ -52,6 +54,22 @@ fn present_run() -> Option<Arc<Run>> {
     simulation::local::<Arc<Run>>().as_deref().cloned()
 }
 
+fn all_files() -> Rc<FilesOfMachines> {
+    simulation::local().expect("this is a simulation")
+}
+
+/// A crash leaks its machine's descriptors, and the usual soft limit is 1,024.
+fn allow_all_descriptors() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    );
+}
+
 impl Machine {
     /// Adds a machine, on which nothing runs yet.
     ///
@@ -63,6 +81,7 @@ impl Machine {
         let Some(number) = Network::get().and_then(|network| network.add_machine(name)) else {
             panic!("the simulation has a machine `{name}` already");
         };
+        all_files().add(number, Rc::new(MachineFiles::default()));
         Self::numbered(number, name)
     }
 
@@ -156,7 +175,7 @@ impl Machine {
     }
 
     /// Cuts its power. Its threads stop where they are, and no destructor runs, so joining one waits
-    /// for ever, and their memory is leaked. Its disks lose, keep or tear what was not flushed. Its
+    /// for ever, and their memory is leaked. Its disks and files lose, keep or tear what was not flushed. Its
     /// peers hear nothing until it is started again.
     ///
     /// # Panics
@@ -172,6 +191,13 @@ impl Machine {
         assert!(self.number != 0, "the main thread's machine cannot crash");
         network.set_down(self.number, true);
         simulation::halt(self.number);
+        allow_all_descriptors();
+        if let Err(error) = all_files().crash(self.number) {
+            panic!(
+                "the files of machine `{}` could not be rolled back: {error}",
+                self.name
+            );
+        }
         let disks = self.disks().clone();
         for disk in disks {
             disk.cut_power();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt};
 
-use rmi_rdma::raw::Network;
+use rmi_io::raw::simulated::Network;
 use rmi_runtime::raw::simulation::{Limits, drive};
 use rmi_runtime::{Runtime, RuntimeBuilder};
 

@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use clap::Parser;
+use rmi_io::Endpoint;
 use rmi_io::signal::{Signal, Signals};
 use rmi_values::Cores;
 use serde_json::json;
@@ -74,6 +75,9 @@ struct Options {
     /// Start the subsystems only at the RPC call framework_start_init
     #[arg(long)]
     wait_for_rpc: bool,
+    /// Serve figures for Prometheus on HOST:PORT, or a PORT of 127.0.0.1, to anyone who can connect
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<String>,
     /// Log this much: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: tracing::Level,
@@ -171,6 +175,15 @@ fn run(mut builder: SpdkBuilder, options: Options) -> Result<(), Error> {
     }
     let spdk = builder.rpc_socket(&socket).start()?;
     let _control = rmi_io::raw::open_diagnostics(spdk.handle());
+    let metrics = options
+        .metrics
+        .map(|address| Endpoint::start(spdk.handle(), address));
+    let metrics = metrics
+        .transpose()
+        .map_err(|error| Error::start("open the endpoint", error))?;
+    metrics
+        .iter()
+        .for_each(|it| tracing::info!("the figures are at {}", it.url()));
     choose_scheduler(&spdk, options.scheduler, options.wake_latency)?;
     drop(std::io::Write::write_fmt(
         &mut std::io::stdout(),

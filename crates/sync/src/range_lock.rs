@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use rmi_runtime::raw::waiting::{
-    Awaiting, Mode, Monitor, Wait, deadline_after, note_failed_try, note_locked, note_unlocking,
-    spend,
+    Awaiting, Mode, Monitor, Wait, deadline_after, doing, note_failed_try, note_locked,
+    note_unlocking, spend,
 };
 use smallvec::SmallVec;
 
@@ -211,7 +211,10 @@ impl RangeLock {
                     break;
                 };
                 let _awaiting = Awaiting::new(blocker, Mode::Exclusive, &wait);
-                shard.wait(0, blocker, &wait)?;
+                let Request { first, last, .. } = guard.request;
+                let describe =
+                    |f: &mut fmt::Formatter<'_>| write!(f, "a wait for the range {first}..={last}");
+                doing(describe, || shard.wait(0, blocker, &wait))?;
             }
         }
         Some(guard)

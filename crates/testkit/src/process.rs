@@ -2,7 +2,7 @@
 #![allow(missing_docs, reason = "the names say it")]
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::Duration;
@@ -162,4 +162,11 @@ pub fn assert_mentions(text: &str, parts: &[&str]) {
 pub fn free_port() -> u16 {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     listener.local_addr().unwrap().port()
+}
+
+/// The reply of a metrics endpoint on loopback.
+pub fn scrape(port: u16) -> String {
+    let mut client = std::net::TcpStream::connect(("127.0.0.1", port)).unwrap();
+    client.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    std::io::read_to_string(client).unwrap()
 }

@@ -129,6 +129,10 @@ impl Volume {
         for part in pieces(self.replica.shape.bytes_of(region), MOST_ZEROES) {
             if !self.copy_if_unused(session, region, &part, is_used_there)? {
                 for piece in pieces(part, MAX_TRANSFER as u64) {
+                    if let Some(limit) = &self.catch_up_limit {
+                        // The copy notices if the session has ended meanwhile.
+                        let _ = session.life.run(|| limit.acquire(piece.end - piece.start));
+                    }
                     is_whole &= self.copy(session, piece)?;
                 }
             }

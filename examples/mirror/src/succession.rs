@@ -57,6 +57,11 @@ impl Mirror {
         }
         let is_proven = state == State::Follower && (is_handed_over || is_released());
         if !is_proven && !force {
+            // The catch-up may have ended since, too late for a hand-over.
+            ensure!(
+                mine.state != State::Stale || volume.mirroring().is_none(),
+                "the owner is still catching this copy up; try again when its state is `follower`"
+            );
             bail!(volume.why_unproven(state, theirs.map(|it| it.state)));
         }
         Ok(volume.take_over(epoch, is_proven, doubts)?)

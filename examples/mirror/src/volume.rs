@@ -1,5 +1,6 @@
 //! The volume as its clients see it, on either node.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use rmi::block::{self, BlockDevice, Error, ErrorKind, Info, WriteOptions, ZeroOptions};
 use rmi::io::{Bufs, BufsMut};
 use rmi::rdma::{Context, Node};
-use rmi::sync::{Mutex, RangeLock, RwLock};
+use rmi::sync::{Mutex, RangeLock, RateLimiter, RwLock};
 use rmi::{Builder, CancelToken, Class, Handle, JoinHandle, Priority};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -29,6 +30,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// How long a request waits for an owner, or for the other node's disk.
     pub request_timeout: Duration,
+    /// The most bytes a second that a catch-up copies, so that it leaves room for clients.
+    pub catch_up_rate: Option<NonZeroU64>,
 }
 
 impl Settings {
@@ -39,6 +42,7 @@ impl Settings {
             peer: peer.to_string(),
             timeout,
             request_timeout,
+            catch_up_rate: None,
         }
     }
 
@@ -58,6 +62,7 @@ pub struct Volume {
     pub session: Mutex<Option<Arc<Session>>>,
     /// Overlapping changes take turns, so that both copies see them in one order.
     pub order: RangeLock,
+    pub catch_up_limit: Option<RateLimiter>,
     pub counts: Counts,
     pub tenure: Tenure,
     /// The peer's highest. An owner with a lower one is fenced: it serves nothing more.
@@ -118,6 +123,9 @@ impl Mirror {
         let volume = Arc::new(Volume {
             replica,
             link,
+            catch_up_limit: settings
+                .catch_up_rate
+                .map(|rate| RateLimiter::new(rate.get())),
             settings,
             gate: RwLock::default(),
             session: Mutex::default(),

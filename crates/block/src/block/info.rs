@@ -208,7 +208,7 @@ impl Info {
     }
 
     /// The longest transfer that the device takes, up to `wanted`, but at least one block.
-    pub(crate) fn transfer_size(&self, wanted: usize) -> usize {
+    pub fn transfer_size(&self, wanted: usize) -> usize {
         let block = (self.block_size as usize).max(1);
         let most = self.max_transfer.map_or(wanted, |most| most.min(wanted));
         (most / block).max(1) * block

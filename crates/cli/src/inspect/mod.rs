@@ -1,6 +1,7 @@
 //! `rmi dump` and `rmi top`: the clients of a process's control socket.
 
 mod rates;
+mod requests;
 mod screen;
 pub mod top;
 

@@ -4,6 +4,8 @@ use indicatif::{BinaryBytes, HumanCount};
 use rmi::debug::{IoStats, ReactorStats, Stats};
 use rmi_runtime::raw::hosting::printable;
 
+use super::requests;
+
 pub(super) struct Table {
     pub(super) title: &'static str,
     pub(super) headings: &'static [&'static str],
@@ -15,10 +17,10 @@ pub(super) struct View {
     /// By reactor, from 0 to 1.
     pub(super) loads: Vec<f64>,
     /// The reactors' is first.
-    pub(super) tables: [Table; 3],
+    pub(super) tables: [Table; 5],
 }
 
-fn delay(seconds: f64) -> String {
+pub(super) fn delay(seconds: f64) -> String {
     match seconds {
         ..1e-3 => format!("{:.0} µs", seconds * 1e6),
         ..1.0 => format!("{:.1} ms", seconds * 1e3),
@@ -115,6 +117,8 @@ impl View {
                     ],
                     pairs().enumerate().map(reactor).collect(),
                 ),
+                requests::table("Disks", &before.disks, &now.disks, seconds),
+                requests::table("Peers", &before.peers, &now.peers, seconds),
                 table(
                     "I/O",
                     &["kind", "reads/s", "read/s", "writes/s", "written/s"],

@@ -33,7 +33,7 @@ fn a_server_is_dumped_by_its_id_alone_and_on_sigquit() {
     let (id, _client) = (server.child.id(), server.client());
     assert_mentions(
         &place.run("\"$RMI\" dump"),
-        &["thread(s)", "parked in", "serve/mod.rs"],
+        &["thread(s)", "parked in", "src/serve.rs"],
     );
     let dump: Value =
         serde_json::from_str(&place.run(&format!("\"$RMI\" dump {id} --json"))).unwrap();
@@ -98,5 +98,31 @@ fn top_prints_tables_json_and_prometheus_and_draws_on_a_terminal() {
         // It has left the alternate screen.
         assert_mentions(&screen, &["Reactors", "\x1b[?1049l"]);
     }
+    server.stop();
+}
+
+#[test]
+fn metrics_are_served_only_when_asked_for_and_top_shows_the_disk() {
+    let (place, port) = (ServeSandbox::new(), rmi_testkit::process::free_port());
+    let mut server = place.serve(&format!("{SERVE} --metrics {port}"));
+    assert_eq!(server.client().write(0, &[1; 512]), 0);
+    let scraped = rmi_testkit::process::scrape(port);
+    assert_mentions(
+        &scraped,
+        &[r#"rmi_disk_bytes_total{disk="",protocol="nbd",operation="write"} 512"#],
+    );
+    assert_mentions(
+        &place.run("\"$RMI\" top -i 0.1"),
+        &["Disks", "(default)  nbd      write", "p99"],
+    );
+    let taken = refusal(
+        &place,
+        &format!("serve --file new --size 1M --nbd unix:other --metrics {port}"),
+    );
+    assert_mentions(&taken, &["could not serve metrics", "in use"]);
+    assert!(!place.path("new").exists());
+    server.stop();
+    let mut server = place.serve(&format!("{SERVE} --json"));
+    assert_mentions(&server.uri, &[r#""metrics":null"#]);
     server.stop();
 }

@@ -1,5 +1,6 @@
 //! Checking requests, and carrying them out.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -8,6 +9,8 @@ use rmi_block::block::{
     self, BlockDevice, Error, ErrorKind, Extent, Info, WriteOptions, ZeroOptions,
 };
 use rmi_io::{Bufs, BufsMut};
+use rmi_runtime::raw::hosting::Requests;
+use rmi_runtime::raw::waiting::{Described, doing};
 use rmi_runtime::{Builder, CancelToken};
 
 use super::stats::Counters;
@@ -24,6 +27,11 @@ pub(crate) enum Operation {
     Map,
 }
 
+impl Operation {
+    /// In the order of the variants.
+    pub(super) const NAMES: &[&str] = &["read", "write", "flush", "discard", "write_zeroes", "map"];
+}
+
 /// A client learns only an error's kind. The rest goes to the log.
 pub(crate) type Outcome<T = ()> = Result<T, ErrorKind>;
 
@@ -32,6 +40,7 @@ pub(crate) type Outcome<T = ()> = Result<T, ErrorKind>;
 pub(crate) struct Disk {
     pub(crate) engine: Arc<Engine>,
     pub(super) export: Export,
+    requests: Arc<Requests>,
     /// As the client was told it.
     pub(crate) info: Info,
     /// The token of the requests. A client that vanishes does not cancel it, since a device should
@@ -45,6 +54,7 @@ impl Disk {
     pub(crate) fn new(engine: &Arc<Engine>, export: Export, info: Info) -> Self {
         Self {
             engine: Arc::clone(engine),
+            requests: Arc::clone(engine.requests_of(&export)),
             export,
             info,
             abort: engine.abort.child(),
@@ -85,13 +95,24 @@ impl Disk {
         (offset, len): (u64, u64),
         call: impl FnOnce(&dyn BlockDevice) -> block::Result<T>,
     ) -> Outcome<T> {
+        let request = self.requests.begin(operation as usize);
         // The devices may have had their last flush.
         if self.abort.is_cancelled() {
             return Err(ErrorKind::Cancelled);
         }
         self.check(operation, offset, len)?;
         let panicked = |_| Err(Error::new(ErrorKind::Io, "the device panicked"));
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| call(&*self.export.device)));
+        let describe = |f: &mut fmt::Formatter<'_>| {
+            let what = Described(Operation::NAMES[operation as usize], offset, len);
+            write!(
+                f,
+                "{what} the {} disk {:?}",
+                self.engine.protocol,
+                self.requests.name()
+            )
+        };
+        let call = || doing(describe, || call(&*self.export.device));
+        let outcome = panic::catch_unwind(AssertUnwindSafe(call));
         let value = outcome.unwrap_or_else(panicked).map_err(|error| {
             self.counters().count_failure();
             let range = match operation {
@@ -105,6 +126,7 @@ impl Disk {
             error.kind()
         })?;
         self.counters().count_success(operation, len);
+        request.succeed(len);
         Ok(value)
     }
 

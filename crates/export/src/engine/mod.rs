@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+use rmi_runtime::raw::hosting::{Party, Requests};
 use rmi_runtime::{Builder, CancelToken, Class, Error, Handle};
 use rmi_sync::{Mutex, Semaphore};
 
@@ -39,6 +40,8 @@ pub(crate) struct Engine {
     pub(crate) protocol: &'static str,
     pub(crate) runtime: Handle,
     pub(crate) exports: Vec<Export>,
+    /// For each of those.
+    pub(crate) requests: Vec<Arc<Requests>>,
     connection_class: Class,
     request_class: Class,
     /// A permit for each byte that requests may hold, beyond the little that each has to itself.
@@ -88,8 +91,12 @@ impl Engine {
         let requests = class("requests")
             .cap(most_requests(&runtime))
             .reserve(16.min(runtime.max_threads() / 16));
+        let label = protocol.to_lowercase();
+        let figures =
+            |it: &Export| Requests::new(&runtime, Party::Disk, &label, &it.name, Operation::NAMES);
         Ok(Arc::new(Self {
             protocol,
+            requests: exports.iter().map(figures).collect(),
             exports,
             connection_class: class("connections").build(&runtime)?,
             request_class: requests.build(&runtime)?,
@@ -104,6 +111,11 @@ impl Engine {
                 .collect(),
             runtime,
         }))
+    }
+
+    fn requests_of(&self, export: &Export) -> &Arc<Requests> {
+        let position = self.exports.iter().position(|it| it.name == export.name);
+        &self.requests[position.expect("it is one of this engine's")]
     }
 
     /// For a thread that lasts as long as a client, or the server.

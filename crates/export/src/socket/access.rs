@@ -3,6 +3,7 @@
 use std::io;
 
 use rmi_io::raw::{LocalUsers, off_reactor};
+use rmi_runtime::raw::simulation::is_simulated;
 
 use super::stream::Stream;
 use super::{Listener, User};
@@ -23,6 +24,10 @@ impl Access {
                 listener.address()
             );
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        // A simulated machine has one user.
+        if is_simulated() {
+            return Ok(Self::Anyone);
         }
         let is_private = !is_open && others.is_empty();
         off_reactor(|| {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{fs, io, path};
 
 use rmi_io::net::{TcpListener, UnixListener};
+use rmi_runtime::raw::simulation::is_simulated;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
@@ -105,6 +106,10 @@ impl Listener {
             let message = format!("a socket's path has at most {LONGEST} bytes; use a shorter one");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
+        // There it has no file.
+        if is_simulated() {
+            return UnixListener::bind(given)?.try_into();
+        }
         let socket = UnixListener::bind(given).or_else(|error| match error.kind() {
             io::ErrorKind::AddrInUse => {
                 remove_if_stale(given).and_then(|()| UnixListener::bind(given))
@@ -159,7 +164,9 @@ impl Listener {
             }
             Socket::Unix(listener) => {
                 let stream = listener.accept()?.0;
-                let peer = sockopt::socket_peercred(&stream);
+                let peer = (!is_simulated())
+                    .then(|| sockopt::socket_peercred(&stream).ok())
+                    .flatten();
                 let name = peer.map(|peer| format!("process {}", peer.pid.as_raw_pid()));
                 Ok((Stream::Unix(stream), name.unwrap_or_default()))
             }

@@ -68,7 +68,7 @@ impl ServerBuilder {
             .export
             .check_sectors("ublk", rustix::param::page_size() as u32)?;
         let engine = Engine::new("ublk", runtime, vec![self.export], BYTES_IN_FLIGHT)?;
-        let (started, has_started) = oneshot();
+        let ((started, has_started), requests) = (oneshot(), Arc::clone(&engine.requests[0]));
         let running = Running::start(
             Arc::clone(&engine),
             "ublk server".to_owned(),
@@ -87,9 +87,11 @@ impl ServerBuilder {
             .read()
             .unwrap_or_else(|_| Err(io::Error::other("its thread has panicked")));
         let claimed = outcome.map_err(|error| could_not("make a ublk disk", error))?;
+        let path = devices::path_of(claimed.device.number);
+        requests.rename(&path.display().to_string());
         Ok(Server {
             running,
-            path: devices::path_of(claimed.device.number),
+            path,
             is_recovery: claimed.is_recovery,
         })
     }

@@ -95,6 +95,7 @@ impl ServerBuilder {
         let listener = Listener::bind_addr(&Address::Unix(given))?;
         let access = Access::new(&listener, &self.users, false)?;
         let engine = Engine::new("vhost-user", runtime, vec![self.export], BYTES_IN_FLIGHT)?;
+        engine.requests[0].rename(&path.display().to_string());
         let name = format!("vhost-user server on {}", path.display());
         let running = Running::start(Arc::clone(&engine), name, move |clients| {
             let (room, mut count) = (

@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use super::OpenOptions;
 use super::operation::{MOST_SLICES, Operation};
 use crate::deadline::{Direction, Timeouts};
+use crate::simulated::CrashHook;
 use crate::{Bufs, BufsMut};
 
 /// An open file or device, as `std::fs::File` with `std::os::unix::fs::FileExt`.
@@ -36,6 +37,8 @@ pub(super) struct Shared {
     /// Held from reading the cursor until moving it.
     pub(super) cursor: Mutex<()>,
     pub(super) has_positions: OnceLock<bool>,
+    /// Has a simulated crash release its lock.
+    pub(super) unlocking: OnceLock<Option<CrashHook>>,
 }
 
 impl File {

@@ -40,6 +40,7 @@ mod operation;
 mod options;
 mod paths;
 pub(crate) mod ring;
+mod simulated;
 pub(crate) mod volatile;
 mod worker_yield;
 

@@ -1,17 +1,20 @@
 //! One call on a file, and the choice of who makes it.
 
+use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::BorrowedFd;
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Instant;
 
 use rmi_runtime::raw::simulation::is_simulated;
-use rmi_runtime::raw::waiting::{Wait, assert_may_park, is_os_thread};
+use rmi_runtime::raw::waiting::{Described, Wait, assert_may_park, doing, is_os_thread};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::ring::Ring;
-use super::{batch, helpers};
+use super::{batch, helpers, simulated};
 use crate::deadline::check_cancellation;
+use crate::simulated::files::has_own_files;
 
 /// The most segments in one call.
 pub(super) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
@@ -53,6 +56,19 @@ impl Operation<'_, '_> {
         })
     }
 
+    #[inline]
+    fn described(&self) -> Described<'static> {
+        fn total(slices: &[impl Deref<Target = [u8]>]) -> u64 {
+            slices.iter().map(|it| it.len() as u64).sum()
+        }
+        match self {
+            Self::Read(slices, offset) => Described("read", offset.unwrap_or(0), total(slices)),
+            Self::Write(slices, offset) => Described("write", offset.unwrap_or(0), total(slices)),
+            Self::SyncAll | Self::SyncData => Described("sync", 0, 0),
+            &Self::Allocate { offset, len, .. } => Described("fallocate", offset, len),
+        }
+    }
+
     /// Parks until the call has been made, and returns the number of bytes that it moved.
     #[inline]
     #[track_caller]
@@ -72,16 +88,25 @@ impl Operation<'_, '_> {
         {
             return Err(Errno::INVAL.into());
         }
+        let what = self.described();
+        let describe = |f: &mut fmt::Formatter<'_>| {
+            let path = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
+            write!(f, "{what} the file {:?}", path.unwrap_or_default())
+        };
         loop {
-            let outcome = if is_os_thread() || is_simulated() {
-                alone_in_batch(helpers::call(fd, &mut self, deadline))
-            } else if let Some(ring) = Ring::if_allowed() {
-                ring.call(fd, &mut self, &wait)
-            } else {
-                // The helper may take long, and other threads run meanwhile.
-                batch::begin_next();
-                alone_in_batch(helpers::call_from_reactor(fd, &mut self, deadline))
-            };
+            let outcome = doing(describe, || {
+                if has_own_files() {
+                    alone_in_batch(simulated::call(fd, &mut self, deadline))
+                } else if is_os_thread() || is_simulated() {
+                    alone_in_batch(helpers::call(fd, &mut self, deadline))
+                } else if let Some(ring) = Ring::if_allowed() {
+                    ring.call(fd, &mut self, &wait)
+                } else {
+                    // The helper may take long, and other threads run meanwhile.
+                    batch::begin_next();
+                    alone_in_batch(helpers::call_from_reactor(fd, &mut self, deadline))
+                }
+            });
             match outcome {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(self.explain(fd, error)),

@@ -4,8 +4,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::{fs, io};
 
-use super::File;
 use super::helpers::off_reactor;
+use super::{File, simulated};
+use crate::simulated::files::has_own_files;
 
 /// How to open a [`File`], as `std::fs::OpenOptions` with its Unix extension.
 /// Only [`open`](Self::open) parks.
@@ -14,6 +15,7 @@ pub struct OpenOptions {
     std: fs::OpenOptions,
     flags: i32,
     is_direct: bool,
+    truncates: bool,
 }
 
 macro_rules! as_in_std {
@@ -33,6 +35,7 @@ impl OpenOptions {
             std: fs::OpenOptions::new(),
             flags: 0,
             is_direct: false,
+            truncates: false,
         }
     }
 
@@ -43,14 +46,19 @@ impl OpenOptions {
         write(bool);
         /// Makes every write go to the end.
         append(bool);
-        /// Empties an existing file.
-        truncate(bool);
         /// Creates the file if it is missing.
         create(bool);
         /// Creates the file, and fails if it exists.
         create_new(bool);
         /// The permissions of a new file, before the umask.
         mode(u32);
+    }
+
+    /// Empties an existing file.
+    pub fn truncate(&mut self, truncate: bool) -> &mut Self {
+        self.std.truncate(truncate);
+        self.truncates = truncate;
+        self
     }
 
     /// Further flags for `open(2)`.
@@ -71,7 +79,15 @@ impl OpenOptions {
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let (path, mut options) = (path.as_ref(), self.std.clone());
         options.custom_flags(self.flags | if self.is_direct { libc::O_DIRECT } else { 0 });
-        match off_reactor(|| options.open(path)) {
+        let opened = match has_own_files() {
+            true => simulated::open(
+                &options,
+                self.truncates || self.flags & libc::O_TRUNC != 0,
+                path,
+            ),
+            false => off_reactor(|| options.open(path)),
+        };
+        match opened {
             Ok(file) => Ok(file.into()),
             Err(error) if self.is_direct && error.raw_os_error() == Some(libc::EINVAL) => {
                 let message =

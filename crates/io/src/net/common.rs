@@ -19,7 +19,7 @@ pub(super) fn count_written(bytes: &usize) {
     count_io(IoKind::Socket, Flow::Write, *bytes);
 }
 
-pub(super) fn new_stream(family: AddressFamily) -> io::Result<OwnedFd> {
+pub(crate) fn new_stream(family: AddressFamily) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Ok(rustix::net::socket_with(
         family,
@@ -68,7 +68,11 @@ macro_rules! socket_methods {
 
             /// The address of this end. Never parks.
             pub fn local_addr(&self) -> std::io::Result<$address> {
-                self.0.io.local_addr()
+                use $crate::simulated::socket::{Address, Side};
+                match &self.0.simulated {
+                    None => self.0.io.local_addr(),
+                    Some(socket) => Address::of(socket, Side::Local),
+                }
             }
 
             /// Takes the socket's pending error. Never parks.
@@ -121,12 +125,19 @@ macro_rules! connection_methods {
         impl $ours {
             /// The address of the other end. Never parks.
             pub fn peer_addr(&self) -> std::io::Result<$address> {
-                self.0.io.peer_addr()
+                use $crate::simulated::socket::{Address, Side};
+                match &self.0.simulated {
+                    None => self.0.io.peer_addr(),
+                    Some(socket) => Address::of(socket, Side::Peer),
+                }
             }
 
             /// Ends reading, writing or both, which wakes those who wait for that. Never parks.
             pub fn shutdown(&self, how: std::net::Shutdown) -> std::io::Result<()> {
-                self.0.io.shutdown(how)
+                match &self.0.simulated {
+                    None => self.0.io.shutdown(how),
+                    Some(socket) => socket.shut_down(how),
+                }
             }
 
             /// Limits how long each later read may wait. Zero is an error.
@@ -158,8 +169,9 @@ macro_rules! stream_methods {
             /// Like `read`, but leaves the bytes to be read again. Parks.
             #[track_caller]
             pub fn peek(&self, buf: &mut [u8]) -> std::io::Result<usize> {
-                self.0.read(&concat!(stringify!($ours), "::peek"), |io| {
-                    Ok(rustix::net::recv(io, &mut *buf, rustix::net::RecvFlags::PEEK)?.0)
+                self.0.read(&concat!(stringify!($ours), "::peek"), |io| match &self.0.simulated {
+                    None => Ok(rustix::net::recv(io, &mut *buf, rustix::net::RecvFlags::PEEK)?.0),
+                    Some(socket) => socket.read(&mut [std::io::IoSliceMut::new(buf)], false),
                 })
             }
         }
@@ -174,8 +186,11 @@ macro_rules! stream_methods {
                 if buf.is_empty() {
                     return Ok(0);
                 }
-                self.0.read(&concat!(stringify!($ours), "::read"), |mut io| io.read(buf))
-                    .inspect($crate::net::common::count_read)
+                self.0.read(&concat!(stringify!($ours), "::read"), |mut io| match &self.0.simulated {
+                    None => io.read(buf),
+                    Some(socket) => socket.read(&mut [std::io::IoSliceMut::new(buf)], true),
+                })
+                .inspect($crate::net::common::count_read)
             }
 
             #[track_caller]
@@ -184,25 +199,32 @@ macro_rules! stream_methods {
                 bufs: &mut [std::io::IoSliceMut<'_>],
             ) -> std::io::Result<usize> {
                 let reason = &concat!(stringify!($ours), "::read");
-                self.0.read(reason, |mut io| io.read_vectored(bufs))
-                    .inspect($crate::net::common::count_read)
+                self.0.read(reason, |mut io| match &self.0.simulated {
+                    None => io.read_vectored(bufs),
+                    Some(socket) => socket.read(bufs, true),
+                })
+                .inspect($crate::net::common::count_read)
             }
         }
 
         impl std::io::Write for $implementer {
             #[track_caller]
             fn write(&mut self, buf: &[u8]) -> std::io::Result<usize> {
-                self.0.write(&concat!(stringify!($ours), "::write"), |io| {
-                    Ok(rustix::net::send(io, buf, rustix::net::SendFlags::NOSIGNAL)?)
+                self.0.write(&concat!(stringify!($ours), "::write"), |io| match &self.0.simulated {
+                    None => Ok(rustix::net::send(io, buf, rustix::net::SendFlags::NOSIGNAL)?),
+                    Some(socket) => socket.write(&[std::io::IoSlice::new(buf)]),
                 })
-                    .inspect($crate::net::common::count_written)
+                .inspect($crate::net::common::count_written)
             }
 
             #[track_caller]
             fn write_vectored(&mut self, bufs: &[std::io::IoSlice<'_>]) -> std::io::Result<usize> {
                 let reason = &concat!(stringify!($ours), "::write");
-                self.0.write(reason, |io| $crate::net::common::send_vectored(io, bufs))
-                    .inspect($crate::net::common::count_written)
+                self.0.write(reason, |io| match &self.0.simulated {
+                    None => $crate::net::common::send_vectored(io, bufs),
+                    Some(socket) => socket.write(bufs),
+                })
+                .inspect($crate::net::common::count_written)
             }
 
             fn flush(&mut self) -> std::io::Result<()> {
@@ -257,6 +279,12 @@ macro_rules! listener_methods {
                 timeout: Option<Duration>,
             ) -> std::io::Result<($stream, $address)> {
                 let reason = &concat!(stringify!($ours), "::accept");
+                if let Some(listener) = &self.0.simulated {
+                    let family = rustix::net::sockopt::socket_domain(self)?;
+                    let socket = self.0.read_within(timeout, reason, |_| listener.accept())?;
+                    let stream = $stream(Source::simulated(family, socket)?);
+                    return stream.peer_addr().map(|address| (stream, address));
+                }
                 let (stream, address) = self.0.read_within(timeout, reason, |io| {
                     // A client may have come just before the shutdown.
                     let closed = || io.accept().or(Err(rustix::io::Errno::INVAL.into()));

@@ -39,6 +39,7 @@ mod unix;
 
 pub use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV4, SocketAddrV6};
 
+pub(crate) use common::new_stream;
 pub use datagram::UnixDatagram;
 pub use resolve::ToSocketAddrs;
 pub use tcp::{TcpListener, TcpStream};

@@ -4,6 +4,7 @@ use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, Socke
 use std::{io, vec};
 
 use crate::fs::helpers::off_reactor;
+use crate::simulated::Network;
 
 type Addresses = io::Result<vec::IntoIter<SocketAddr>>;
 
@@ -23,26 +24,38 @@ fn listed(addresses: impl net::ToSocketAddrs) -> Addresses {
     Ok(Vec::from_iter(net::ToSocketAddrs::to_socket_addrs(&addresses)?).into_iter())
 }
 
+/// A simulation knows its machines' names, and no others.
+#[track_caller]
+fn look_up(name: String, addresses: impl net::ToSocketAddrs + Send) -> Addresses {
+    match Network::get() {
+        Some(network) => listed(network.resolve(&name)?),
+        None => off_reactor(|| listed(addresses)),
+    }
+}
+
+/// `$name` is `HOST:PORT` if the host is a name.
 macro_rules! implement {
-    ($($type:ty),+ => |$this:ident| $is_name:expr) => {$(
+    ($($type:ty),+ => |$this:ident| $name:expr) => {$(
         impl sealed::Sealed for $type {}
 
         impl ToSocketAddrs for $type {
             fn to_socket_addrs(&self) -> Addresses {
                 let $this = self;
-                match $is_name {
-                    true => off_reactor(|| listed(self)),
-                    false => listed(self),
+                match $name {
+                    Some(name) => look_up(name, self),
+                    None => listed(self),
                 }
             }
         }
     )+};
 }
 
-implement!(SocketAddr, SocketAddrV4, SocketAddrV6, &[SocketAddr] => |_address| false);
-implement!((IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) => |_address| false);
-implement!(str, String => |text| text.parse::<SocketAddr>().is_err());
-implement!((&str, u16), (String, u16) => |pair| pair.0.parse::<IpAddr>().is_err());
+implement!(SocketAddr, SocketAddrV4, SocketAddrV6, &[SocketAddr] => |_address| None);
+implement!((IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16) => |_address| None);
+implement!(str, String => |text| text.parse::<SocketAddr>().is_err().then(|| text.to_owned()));
+implement!((&str, u16), (String, u16) => |pair| {
+    pair.0.parse::<IpAddr>().is_err().then(|| format!("{}:{}", pair.0, pair.1))
+});
 
 impl<T: ToSocketAddrs + ?Sized> sealed::Sealed for &T {}
 

@@ -14,6 +14,8 @@ use super::common::{
 };
 use crate::deadline::{Direction, check_cancellation, check_timeout};
 use crate::readiness::Source;
+use crate::simulated::Network;
+use crate::simulated::socket::Socket;
 
 /// A listening TCP socket, as `std::net::TcpListener`.
 /// Only accepting, and looking up a name, can park.
@@ -32,7 +34,12 @@ impl TcpListener {
     /// Listens on the first of the addresses that works. Parks only to look up a name.
     #[track_caller]
     pub fn bind(addresses: impl ToSocketAddrs) -> io::Result<Self> {
-        let listener = net::TcpListener::bind(addresses.to_socket_addrs()?.as_slice())?;
+        let addresses = addresses.to_socket_addrs()?;
+        if let Some((network, &address)) = Network::get().zip(addresses.as_slice().first()) {
+            return Source::simulated(AddressFamily::INET, Socket::listen(&network, address)?)
+                .map(Self);
+        }
+        let listener = net::TcpListener::bind(addresses.as_slice())?;
         rustix::net::listen(&listener, BACKLOG)?;
         Ok(Self(Source::new(listener)?))
     }
@@ -73,6 +80,13 @@ impl TcpStream {
     #[track_caller]
     fn connect_within(address: &SocketAddr, timeout: Option<Duration>) -> io::Result<Self> {
         check_cancellation()?;
+        if let Some(network) = Network::get() {
+            return Source::simulated(
+                AddressFamily::INET,
+                Socket::connect(&network, *address, timeout)?,
+            )
+            .map(Self);
+        }
         let socket = new_stream(match address {
             SocketAddr::V4(_) => AddressFamily::INET,
             SocketAddr::V6(_) => AddressFamily::INET6,

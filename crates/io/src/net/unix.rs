@@ -15,6 +15,8 @@ use super::common::{
 };
 use crate::deadline::{Direction, check_cancellation};
 use crate::readiness::Source;
+use crate::simulated::Network;
+use crate::simulated::socket::Socket;
 
 /// A listening Unix socket, as `std::os::unix::net::UnixListener`. Only accepting parks.
 pub struct UnixListener(Source<net::UnixListener>);
@@ -37,6 +39,10 @@ impl UnixListener {
 
     /// Like [`bind`](Self::bind), for any address.
     pub fn bind_addr(address: &SocketAddr) -> io::Result<Self> {
+        if let Some(network) = Network::get() {
+            return Source::simulated(AddressFamily::UNIX, Socket::listen_unix(&network, address)?)
+                .map(Self);
+        }
         let listener = net::UnixListener::bind_addr(address)?;
         rustix::net::listen(&listener, BACKLOG)?;
         Ok(Self(Source::new(listener)?))
@@ -53,6 +59,13 @@ impl UnixStream {
     /// Like [`connect`](Self::connect), for any address.
     #[track_caller]
     pub fn connect_addr(address: &SocketAddr) -> io::Result<Self> {
+        if let Some(network) = Network::get() {
+            return Source::simulated(
+                AddressFamily::UNIX,
+                Socket::connect_unix(&network, address)?,
+            )
+            .map(Self);
+        }
         let address = match (address.as_pathname(), address.as_abstract_name()) {
             (Some(path), _) => SocketAddrUnix::new(path)?,
             (_, Some(name)) => SocketAddrUnix::new_abstract_name(name)?,
@@ -74,6 +87,11 @@ impl UnixStream {
 
     /// Two sockets that are connected to each other. Never parks.
     pub fn pair() -> io::Result<(Self, Self)> {
+        if let Some(network) = Network::get() {
+            let [one, other] =
+                Socket::pair(&network).map(|it| Source::simulated(AddressFamily::UNIX, it));
+            return Ok((Self(one?), Self(other?)));
+        }
         let (one, other) = net::UnixStream::pair()?;
         Ok((Self(Source::new(one)?), Self(Source::new(other)?)))
     }

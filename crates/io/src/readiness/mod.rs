@@ -3,7 +3,7 @@
 mod epoll;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -14,9 +14,11 @@ use rmi_runtime::raw::simulation::is_simulated;
 use rmi_runtime::raw::waiting::{
     Wait, assert_may_park, deadline_after, is_os_thread, note_failed_try, spend,
 };
+use rustix::net::AddressFamily;
 
 use crate::deadline::{Direction, Timeouts, block_until_ready, check_cancellation, check_deadline};
 use crate::driver::Driver;
+use crate::simulated::socket::Socket;
 
 /// A full Unix socket raises no event when only its sending side is shut down. So a writer also tries again
 /// by the clock, at pauses that double.
@@ -35,6 +37,8 @@ pub(crate) struct Settings {
 pub(crate) struct Source<T> {
     pub(crate) io: T,
     pub(crate) settings: Arc<Settings>,
+    /// What takes the calls in a simulation, where `io` only holds the options.
+    pub(crate) simulated: Option<Arc<Socket>>,
     /// Never reused, unlike the descriptor's number.
     id: u64,
 }
@@ -48,13 +52,32 @@ impl<T: AsFd> Source<T> {
 
     /// For a duplicate of this source's descriptor.
     pub(crate) fn clone_with(&self, duplicate: T) -> Self {
-        Self::sharing(duplicate, Arc::clone(&self.settings))
+        Self {
+            simulated: self.simulated.clone(),
+            ..Self::sharing(duplicate, Arc::clone(&self.settings))
+        }
+    }
+
+    pub(crate) fn simulated(family: AddressFamily, socket: Socket) -> io::Result<Self>
+    where
+        T: From<OwnedFd>,
+    {
+        let io = crate::net::new_stream(family)?.into();
+        Ok(Self {
+            simulated: Some(Arc::new(socket)),
+            ..Self::sharing(io, Arc::default())
+        })
     }
 
     fn sharing(io: T, settings: Arc<Settings>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Self { io, settings, id }
+        Self {
+            io,
+            settings,
+            simulated: None,
+            id,
+        }
     }
 
     /// Repeats `attempt` until it does not say `WouldBlock`, within the read timeout. A cancelled
@@ -110,7 +133,8 @@ impl<T: AsFd> Source<T> {
             spend(COST);
         }
         let mut deadline: Option<Option<Instant>> = None;
-        let mut retry_after = (direction == Direction::Write).then_some(FIRST_RETRY);
+        let mut retry_after =
+            (direction == Direction::Write && self.simulated.is_none()).then_some(FIRST_RETRY);
         loop {
             match attempt(&self.io) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -136,8 +160,13 @@ impl<T: AsFd> Source<T> {
 
     /// Parks until another attempt is worth making, which includes one after the deadline.
     fn wait(&self, direction: Direction, wait: &Wait) -> io::Result<()> {
-        if is_simulated() {
-            let message = "a socket cannot wait in a simulation, whose network is for rmi::rdma";
+        if let Some(socket) = &self.simulated {
+            assert_may_park(wait);
+            socket.wait(direction, wait);
+            return Ok(());
+        } else if is_simulated() {
+            let message =
+                "datagrams, signals and sockets from outside cannot be waited for in a simulation";
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         } else if is_os_thread() {
             return match block_until_ready(self.io.as_fd(), direction, wait.deadline()) {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rmi_runtime::raw::waiting::{Enrolment, Wait, note_failed_try, wait_any, watched_token};
+use rmi_runtime::raw::waiting::{Enrolment, Wait, doing, note_failed_try, wait_any, watched_token};
 use rmi_sync::queue::Selectable;
 use rmi_sync::raw::{Operation, Ticket};
 
@@ -25,7 +25,7 @@ pub struct Call {
 
 impl Call {
     pub(crate) fn failed(error: Error) -> Self {
-        let state = CallState::new(None);
+        let state = CallState::new(None, None);
         state.finish(Err(error));
         Self {
             state,
@@ -67,14 +67,25 @@ impl Call {
                 break;
             }
             let token = watched_token();
-            wait_any(2, &wait, |enrolment| {
-                self.state.reply.enrol(enrolment, 0)
-                    && token
-                        .as_ref()
-                        .is_none_or(|token| token.enrol(enrolment, 1, false))
+            let describe = |f: &mut fmt::Formatter<'_>| self.describe(f);
+            doing(describe, || {
+                wait_any(2, &wait, |enrolment| {
+                    self.state.reply.enrol(enrolment, 0)
+                        && token
+                            .as_ref()
+                            .is_none_or(|token| token.enrol(enrolment, 1, false))
+                })
             });
         }
         self.take()
+    }
+
+    /// For a dump.
+    pub(crate) fn describe(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.state
+            .counted
+            .iter()
+            .try_for_each(|it| write!(f, "{it}"))
     }
 
     fn take(&self) -> Result<Message> {

@@ -1,5 +1,6 @@
 //! A peer's calls, with a deadline or a shard.
 
+use std::fmt;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -8,11 +9,13 @@ use std::time::{Duration, Instant};
 use rmi_io::{Bufs, BufsMut};
 use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
 use rmi_runtime::raw::simulation::is_simulated;
-use rmi_runtime::raw::waiting::{Wait, assert_may_park, deadline_after, is_cancelled, spend};
+use rmi_runtime::raw::waiting::{
+    Wait, assert_may_park, deadline_after, doing, is_cancelled, spend,
+};
 
 use super::{Call, local};
 use crate::engine::{Engine, OutgoingCall, Remote, Target};
-use crate::shared::{Message, Nothing, Peer};
+use crate::shared::{Activity, Message, Nothing, Peer};
 use crate::types::{Error, ErrorKind, Outcome, RemoteBuf, Result};
 
 /// A [`Peer`]'s calls with a deadline or a shard: `peer.timeout(limit).shard(3).call(tag, bytes)`.
@@ -83,8 +86,11 @@ impl<'a> Options<'a> {
     pub fn send<'b>(self, tag: u16, message: impl Into<Bufs<'b>>) -> Result<()> {
         let (wait, message) = (self.wait(&"rdma send"), message.into());
         count_io(IoKind::Rdma, Flow::Write, message.len());
-        self.with_engine(&wait, |engine| {
-            engine.send(self.target(tag), message, &wait)
+        let what = format_args!("a send of tag {tag} to");
+        self.counted(Activity::Send, message.len(), what, || {
+            self.with_engine(&wait, |engine| {
+                engine.send(self.target(tag), message, &wait)
+            })
         })
     }
 
@@ -92,7 +98,9 @@ impl<'a> Options<'a> {
     #[track_caller]
     pub fn flush(self, tag: u16) -> Result<()> {
         let wait = self.wait(&"rdma flush");
-        self.with_engine(&wait, |engine| engine.flush(self.peer, tag, &wait))
+        self.described(format_args!("a flush of tag {tag} to"), || {
+            self.with_engine(&wait, |engine| engine.flush(self.peer, tag, &wait))
+        })
     }
 
     /// Like [`Peer::recv`]. With a timeout of zero it never waits for a message.
@@ -106,9 +114,10 @@ impl<'a> Options<'a> {
         }
         let (member, wait) = (self.peer.member(), self.wait(&"rdma recv"));
         let mailbox = Engine::here(&member.node).and_then(|engine| engine.mailbox(member, tag));
-        let letter = mailbox
-            .unwrap_or_else(|| Rc::new(member.mailbox(tag)))
-            .take(&wait);
+        let mailbox = mailbox.unwrap_or_else(|| Rc::new(member.mailbox(tag)));
+        let letter = self.described(format_args!("a wait for tag {tag} from"), || {
+            mailbox.take(&wait)
+        });
         match letter {
             Ok(letter) => letter.open().map_err(|why| why.about(self.peer.clone())),
             Err(Nothing::Impatient(error)) => Err(error),
@@ -144,6 +153,7 @@ impl<'a> Options<'a> {
         Error::check_length(request.len(), self.peer.member().node.settings.max_message)?;
         let call = OutgoingCall {
             bytes: request.to_vec(),
+            name: None,
             shard: self.shard,
             is_cancellable: false,
             kept: None,
@@ -171,10 +181,18 @@ impl<'a> Options<'a> {
     ) -> Result<()> {
         let (wait, into) = (self.wait(&"rdma read"), into.into());
         count_io(IoKind::Rdma, Flow::Read, into.len());
-        self.with_engine(&wait, |engine| match self.peer.member() {
-            member if member.is_local => local::read(&member.node, from, offset, into),
-            _ => engine.read(self.remote(from, offset), into, &wait),
-        })
+        let len = into.len();
+        self.counted(
+            Activity::Read,
+            len,
+            format_args!("a read of {len} bytes from"),
+            || {
+                self.with_engine(&wait, |engine| match self.peer.member() {
+                    member if member.is_local => local::read(&member.node, from, offset, into),
+                    _ => engine.read(self.remote(from, offset), into, &wait),
+                })
+            },
+        )
     }
 
     /// Like [`Peer::write`].
@@ -201,10 +219,38 @@ impl<'a> Options<'a> {
     fn write_to(self, to: Remote<'_>, from: Bufs<'_>) -> Result<()> {
         let wait = self.wait(&"rdma write");
         count_io(IoKind::Rdma, Flow::Write, from.len());
-        self.with_engine(&wait, |engine| match self.peer.member() {
-            member if member.is_local => local::write(&member.node, to.memory, to.offset, from),
-            _ => engine.write(to, from, &wait),
-        })
+        let len = from.len();
+        self.counted(
+            Activity::Write,
+            len,
+            format_args!("a write of {len} bytes to"),
+            || {
+                self.with_engine(&wait, |engine| match self.peer.member() {
+                    member if member.is_local => {
+                        local::write(&member.node, to.memory, to.offset, from)
+                    }
+                    _ => engine.write(to, from, &wait),
+                })
+            },
+        )
+    }
+
+    /// Has a dump say `what`, and then which peer.
+    #[inline(always)]
+    fn described<R>(self, what: fmt::Arguments<'_>, work: impl FnOnce() -> R) -> R {
+        doing(|f| write!(f, "{what} the peer {}", self.peer), work)
+    }
+
+    #[inline(always)]
+    fn counted(
+        self,
+        activity: Activity,
+        bytes: usize,
+        what: fmt::Arguments<'_>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let request = self.peer.member().begin(activity);
+        request.settle(bytes as u64, self.described(what, work))
     }
 
     fn remote(self, memory: &'a RemoteBuf, offset: usize) -> Remote<'a> {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use rmi_runtime::Class;
 
 use super::Node;
-use crate::shared::{Handler, Message, Reply};
+use crate::shared::{Handler, Message, Method, Reply};
 use crate::types::{Error, Result};
 
 impl Node {
@@ -48,13 +48,13 @@ impl Node {
         tag: u16,
         handler: impl Fn(Message) -> Reply + Send + Sync + 'static,
     ) -> Result<()> {
-        self.add_handler(class, tag, move |request, _| handler(request))
+        self.add_handler(class, Method(None, tag), move |request, _| handler(request))
     }
 
     pub(super) fn add_handler(
         &self,
         class: &Class,
-        tag: u16,
+        Method(name, tag): Method,
         function: impl Fn(Message, Option<Instant>) -> Reply + Send + Sync + 'static,
     ) -> Result<()> {
         if self.shared.closing.is_cancelled() {
@@ -65,7 +65,7 @@ impl Node {
                 class.name()
             )));
         }
-        let handler = Handler::new(class, Box::new(function));
+        let handler = Handler::new(class, name, Box::new(function));
         let is_added = self.shared.handlers.change(|by_tag| {
             Arc::ptr_eq(
                 by_tag.entry(tag).or_insert_with(|| Arc::clone(&handler)),

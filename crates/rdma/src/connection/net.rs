@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use rmi_io::net::{TcpListener, TcpStream, ToSocketAddrs};
+use rmi_io::raw::simulated::{self as network, Network};
 use rmi_runtime::raw::waiting::now;
 
 use crate::wire::Socket;
-use crate::wire::sim::network::{self, Network};
 
 pub(super) fn resolve(text: &str) -> io::Result<Vec<SocketAddr>> {
     match Network::get() {

@@ -1,10 +1,11 @@
 //! What a thread does to send or to call.
 
+use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use rmi_io::Bufs;
-use rmi_runtime::raw::waiting::Wait;
+use rmi_runtime::raw::waiting::{Wait, doing};
 
 use super::admission::{Admitted, Patience, Target, out_of_touch};
 use super::channel::{Carrier, Phase};
@@ -12,7 +13,9 @@ use super::links::Links;
 use super::outbound::{Awaited, KEPT_FLOWS, Kept, Owner};
 use super::ticket::Tickets;
 use super::{Engine, State};
-use crate::shared::{CallState, ChannelId, Command, Doorbell, Mailbox, Member, Peer};
+use crate::shared::{
+    Activity, CallState, ChannelId, Command, CountedCall, Doorbell, Mailbox, Member, Method, Peer,
+};
 use crate::types::packet::{ANY_SHARD, CANCELLABLE, Header, Kind, Traffic};
 use crate::types::{Error, ErrorKind, Result, check_deadline};
 
@@ -23,6 +26,8 @@ pub(super) fn gone() -> Error {
 
 pub(crate) struct OutgoingCall {
     pub(crate) bytes: Vec<u8>,
+    /// Of a typed service.
+    pub(crate) name: Option<&'static str>,
     pub(crate) shard: Option<usize>,
     /// Whether the handler's token follows the caller's deadline and cancellation.
     pub(crate) is_cancellable: bool,
@@ -218,15 +223,24 @@ impl Engine {
     ) -> Result<(Arc<CallState>, Option<Canceller>)> {
         let OutgoingCall {
             bytes,
+            name,
             shard,
             is_cancellable,
             kept,
         } = call;
+        // A caller that tries again after `Busy` has made no call yet.
+        let begin = || target.peer.member().begin(Activity::Call);
+        let (request, method) = ((!target.will_retry).then(begin), Method(name, target.tag));
+        let describe = |f: &mut fmt::Formatter<'_>| {
+            write!(f, "a call of {method} on the peer {}", target.peer)
+        };
         loop {
             let Admitted {
                 channel: id,
                 permit,
-            } = self.admit(target, Traffic::Requests, bytes.len(), wait)?;
+            } = doing(describe, || {
+                self.admit(target, Traffic::Requests, bytes.len(), wait)
+            })?;
             let mut state = self.state.borrow_mut();
             let links = &mut state.as_mut().ok_or_else(Error::closed)?.links;
             let Some(channel) = links.touch_channel(id).filter(|it| it.phase == Phase::Open) else {
@@ -239,7 +253,13 @@ impl Engine {
                 detail: shard.map_or(ANY_SHARD, |shard| (shard % reactors) as u16),
                 ..Header::of(Kind::Request)
             };
-            let state = CallState::new(wait.deadline());
+            let counted = CountedCall {
+                peer: channel.peer.clone(),
+                method,
+                request_bytes: bytes.len(),
+                request: request.unwrap_or_else(begin).detach(),
+            };
+            let state = CallState::new(wait.deadline(), Some(counted));
             let awaited = Awaited {
                 state: Arc::clone(&state),
                 tag: target.tag,

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use rmi_runtime::raw::waiting::{Latch, now};
 
-use super::Message;
+use super::{CountedCall, Message};
 use crate::types::{Error, Result};
 
 // A request leaves QUEUED once, by the engine or by its caller. That decides what a failure says.
@@ -19,13 +19,16 @@ pub(crate) struct CallState {
     stage: AtomicU8,
     pub(crate) deadline: Option<Instant>,
     pub(crate) reply: Latch<Option<Result<Message>>>,
+    /// `None` for a call that failed before it was queued.
+    pub(crate) counted: Option<CountedCall>,
 }
 
 impl CallState {
-    pub(crate) fn new(deadline: Option<Instant>) -> Arc<Self> {
+    pub(crate) fn new(deadline: Option<Instant>, counted: Option<CountedCall>) -> Arc<Self> {
         Arc::new(Self {
             stage: AtomicU8::new(QUEUED),
             deadline,
+            counted,
             reply: Latch::new(None),
         })
     }
@@ -49,6 +52,9 @@ impl CallState {
     pub(crate) fn finish(&self, result: Result<Message>) {
         let mut slot = self.reply.lock();
         if !self.reply.is_set() {
+            // First, so that whoever sees the result finds it counted.
+            let reply_bytes = result.as_ref().ok().map(|reply| reply.len());
+            self.counted.iter().for_each(|it| it.end(reply_bytes));
             *slot = Some(result);
             self.reply.set_with(&mut slot);
         }
@@ -60,6 +66,14 @@ impl CallState {
                 .stage
                 .compare_exchange(QUEUED, WITHDRAWN, Relaxed, Relaxed);
             self.finish(Err(why().sent_if(stage == Err(SENT))));
+        }
+    }
+}
+
+impl Drop for CallState {
+    fn drop(&mut self) {
+        if !self.reply.is_set() {
+            self.counted.iter().for_each(|it| it.end(None));
         }
     }
 }

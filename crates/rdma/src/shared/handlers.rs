@@ -1,16 +1,17 @@
 //! Handlers of calls, and the requests that wait for them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use rmi_runtime::raw::waiting::{may_park, now};
+use rmi_runtime::raw::waiting::{doing, may_park, now};
 use rmi_runtime::{Builder, CancelToken, Class};
 
-use super::{Command, Message, Responder, Urgency};
+use super::{Activity, Command, Message, Method, Responder, Urgency};
 use crate::types::lock;
 use crate::types::packet::{OVERHEAD_BYTES, Status};
 
@@ -25,15 +26,18 @@ type Function = Box<dyn Fn(Message, Option<Instant>) -> Reply + Send + Sync>;
 
 pub(crate) struct Handler {
     class: Class,
+    /// Of a typed service.
+    name: Option<&'static str>,
     function: Function,
     /// The length of its recent replies, or 0 if they are short.
     expected_bytes: AtomicUsize,
 }
 
 impl Handler {
-    pub(crate) fn new(class: &Class, function: Function) -> Arc<Self> {
+    pub(crate) fn new(class: &Class, name: Option<&'static str>, function: Function) -> Arc<Self> {
         Arc::new(Self {
             class: class.clone(),
+            name,
             function,
             expected_bytes: AtomicUsize::new(FIRST_GUESS_BYTES),
         })
@@ -113,7 +117,18 @@ impl Job {
         if expected > 0 {
             of_peer.fetch_add(expected, Relaxed);
         }
-        let outcome = catch_unwind(AssertUnwindSafe(|| (handler.function)(request, deadline)));
+        let (peer, request_bytes) = (request.peer.clone(), request.len());
+        let counted = peer.member().begin(Activity::Handle);
+        let method = Method(handler.name, request.tag);
+        let describe = |f: &mut fmt::Formatter<'_>| {
+            write!(f, "the handler of {method}, called by the peer {peer}")
+        };
+        let handle = || doing(describe, || (handler.function)(request, deadline));
+        let outcome = catch_unwind(AssertUnwindSafe(handle));
+        match &outcome {
+            Ok(Ok(reply)) => counted.succeed((request_bytes + reply.len()) as u64),
+            _ => drop(counted),
+        }
         if expected > 0 {
             of_peer.fetch_sub(expected, Relaxed);
         }

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rmi_runtime::CancelToken;
+use rmi_runtime::raw::hosting::{Party, Requests};
 use rmi_runtime::raw::waiting::Wait;
 
 use super::claim::Taken;
 use super::conversation::Gaps;
-use super::{Budget, Conversation, Event, Mailbox, Peer, Shared};
+use super::{Activity, Budget, Conversation, Event, Mailbox, Peer, Shared};
 use crate::types::{Changes, Error, ErrorKind, LinkInfo, Profile, Result, Slot, Terms, lock};
 
 pub(crate) struct Member {
@@ -19,6 +20,7 @@ pub(crate) struct Member {
     /// Whether it stands for the node itself.
     pub(crate) is_local: bool,
     pub(crate) budget: Arc<Budget>,
+    pub(super) requests: Arc<Requests>,
     /// Of `state`.
     pub(crate) changes: Changes,
     pub(crate) state: Mutex<State>,
@@ -117,14 +119,23 @@ impl Member {
             mailboxes: BTreeMap::new(),
             gaps: Gaps::default(),
         });
-        Arc::new(Self {
+        let transport = node.profile.transport.to_string();
+        let member = Arc::new(Self {
             id,
+            requests: Requests::new(&node.runtime, Party::Peer, &transport, "", Activity::NAMES),
             node: Arc::clone(node),
             is_local,
             budget: Budget::new(),
             changes: Changes::new(),
             state,
-        })
+        });
+        member.name_figures(&lock(&member.state));
+        member
+    }
+
+    /// Call it after whatever may change the label.
+    pub(super) fn name_figures(&self, state: &State) {
+        self.requests.rename(&self.label_in(state));
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -148,9 +159,13 @@ impl Member {
     }
 
     pub(crate) fn label(&self) -> String {
-        match lock(&self.state) {
-            state if self.is_local && state.profile.name.is_empty() => "local".to_owned(),
-            state => state.label(),
+        self.label_in(&lock(&self.state))
+    }
+
+    fn label_in(&self, state: &State) -> String {
+        match self.is_local && state.profile.name.is_empty() {
+            true => "local".to_owned(),
+            false => state.label(),
         }
     }
 
@@ -280,6 +295,7 @@ impl Member {
             state.has_crashed |= state.ended_in_gap;
         }
         (state.profile, state.address) = (profile.clone(), address);
+        self.name_figures(state);
         if has_restarted {
             tracing::info!("the peer {} has restarted", state.label());
             self.node.roster.announce(Event::Restarted(Peer::new(self)));

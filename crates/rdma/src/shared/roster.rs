@@ -200,6 +200,7 @@ impl Roster {
         };
         let mut state = lock(&member.state);
         state.named.get_or_insert((text.to_owned(), addresses));
+        member.name_figures(&state);
         let reconnector = need_reconnector(node, &mut state, first);
         drop(state);
         Ok((member, reconnector))

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::sim::network;
+use rmi_io::raw::simulated as network;
 
 /// No call waits.
 pub(crate) enum Socket {

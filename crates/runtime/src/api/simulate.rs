@@ -54,6 +54,7 @@ pub fn drive<T: Send + 'static>(
             .run(main, limits, name_of)
             .map_err(|cause| (cause, world.dump(began, name_of)));
         world.halt_all();
+        drop(world.locals.take());
         outcome
     })
 }

@@ -53,6 +53,10 @@ pub struct ThreadInfo {
     pub waits_for: Option<String>,
     /// Where that call was made.
     pub parked_at: Option<String>,
+    /// The requests that it is in the middle of, innermost first. Each names a device, an operation and a
+    /// range, or a peer and a method.
+    #[serde(default)]
+    pub doing: Vec<String>,
     /// Whether the wait has a deadline.
     pub has_deadline: bool,
     /// To within a tick of the watchdog, and `None` if that is off.
@@ -265,6 +269,7 @@ impl Taker {
             spawned_at: summary.spawned_at.to_string(),
             waits_for: summary.wait.map(|(reason, _)| reason.to_owned()),
             parked_at: summary.wait.map(|(_, at)| at.to_string()),
+            doing: summary.doing.clone(),
             has_deadline: summary.wait.is_some() && !summary.is_stuck,
             parked_seconds: (summary.wait.filter(|_| self.has_clock))
                 .map(|_| summary.parked_for.as_secs_f64()),
@@ -284,6 +289,7 @@ impl Taker {
             spawned_at: "scheduler context".to_owned(),
             waits_for: None,
             parked_at: None,
+            doing: Vec::new(),
             has_deadline: false,
             parked_seconds: None,
             locks: Vec::new(),

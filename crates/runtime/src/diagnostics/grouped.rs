@@ -64,6 +64,20 @@ impl Dump {
     }
 }
 
+/// Those that have waited longest come first.
+fn write_requests(f: &mut fmt::Formatter<'_>, group: &[&ThreadInfo]) -> fmt::Result {
+    let mut busy = Vec::from_iter(group.iter().filter(|it| !it.doing.is_empty()));
+    let waited = |it: &ThreadInfo| it.parked_seconds.unwrap_or(0.0);
+    busy.sort_by(|a, b| waited(b).total_cmp(&waited(a)));
+    for thread in busy.iter().take(MOST_NAMES) {
+        write!(f, "\n  in {}", printable(&thread.doing.join(", for ")))?;
+    }
+    match busy.len().saturating_sub(MOST_NAMES) {
+        0 => Ok(()),
+        others => write!(f, "\n  and {others} more, which --json lists"),
+    }
+}
+
 fn write_group(f: &mut fmt::Formatter<'_>, group: &[&ThreadInfo]) -> fmt::Result {
     let first = group[0];
     let names = BTreeSet::from_iter(
@@ -103,6 +117,7 @@ fn write_group(f: &mut fmt::Formatter<'_>, group: &[&ThreadInfo]) -> fmt::Result
     if first.has_deadline {
         write!(f, ", with a deadline")?;
     }
+    write_requests(f, group)?;
     first
         .locks
         .iter()

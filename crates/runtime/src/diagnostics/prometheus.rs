@@ -1,11 +1,12 @@
 //! The figures in Prometheus' text format.
 
-use std::fmt::Write;
+use prometheus::proto::{self, LabelPair, MetricFamily, MetricType};
 
 use super::stats::{GroupStats, IoStats, ReactorStats, Stats};
 use crate::error::printable;
+use crate::metrics::{HistogramStats, MetricStats, MetricValue, RequestStats};
 
-/// A metric's name after `rmi_`, its help, and its value. A name that ends in `_total` is a counter.
+/// A metric's name after its prefix, its help, and its value. A name that ends in `_total` is a counter.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 const OF_RUNTIME: &[Metric<Stats>] = &[
@@ -90,54 +91,167 @@ const OF_GROUP: &[Metric<GroupStats>] = &[
     }),
 ];
 
-fn quoted(text: &str) -> String {
-    format!(
-        "\"{}\"",
-        printable(text).replace('\\', "\\\\").replace('"', "\\\"")
-    )
+const OF_REQUESTS: &[Metric<RequestStats>] = &[
+    ("requests_total", "Requests that have ended", |it| {
+        it.requests as f64
+    }),
+    ("errors_total", "Requests that have failed", |it| {
+        it.errors as f64
+    }),
+    (
+        "bytes_total",
+        "Bytes of the requests that have succeeded",
+        |it| it.bytes as f64,
+    ),
+    (
+        "requests_in_flight",
+        "Requests that have begun and not ended",
+        |it| it.in_flight as f64,
+    ),
+];
+
+/// Figures, with their labels.
+type Row<'a, T> = (Vec<LabelPair>, &'a T);
+
+fn labels<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Vec<LabelPair> {
+    let label = |(name, value): (&str, &str)| {
+        let mut label = LabelPair::default();
+        label.set_name(name.to_owned());
+        label.set_value(printable(value));
+        label
+    };
+    pairs.into_iter().map(label).collect()
 }
 
-fn write_all<T>(text: &mut String, metrics: &[Metric<T>], rows: &[(String, &T)]) {
-    for (name, help, value) in metrics {
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
-        let _ = writeln!(text, "# HELP rmi_{name} {help}.\n# TYPE rmi_{name} {kind}");
-        for (labels, row) in rows {
-            let _ = writeln!(text, "rmi_{name}{labels} {}", value(row));
+fn number(kind: MetricType, labels: Vec<LabelPair>, value: f64) -> proto::Metric {
+    let mut sample = proto::Metric::from_label(labels);
+    if kind == MetricType::COUNTER {
+        let mut counter = proto::Counter::default();
+        counter.set_value(value);
+        sample.set_counter(counter);
+    } else {
+        let mut gauge = proto::Gauge::default();
+        gauge.set_value(value);
+        sample.set_gauge(gauge);
+    }
+    sample
+}
+
+fn histogram(labels: Vec<LabelPair>, stats: &HistogramStats) -> proto::Metric {
+    let (mut histogram, mut so_far) = (proto::Histogram::default(), 0);
+    let bucket = |(&bound, count): (&f64, &u64)| {
+        let mut bucket = proto::Bucket::default();
+        so_far += count;
+        bucket.set_upper_bound(bound);
+        bucket.set_cumulative_count(so_far);
+        bucket
+    };
+    histogram.set_bucket(stats.bounds.iter().zip(&stats.counts).map(bucket).collect());
+    histogram.set_sample_count(stats.count());
+    histogram.set_sample_sum(stats.sum);
+    let mut sample = proto::Metric::from_label(labels);
+    sample.set_histogram(histogram);
+    sample
+}
+
+#[derive(Default)]
+struct Families(Vec<MetricFamily>);
+
+impl Families {
+    /// The samples of one name come one after another.
+    fn add(&mut self, name: &str, help: &str, kind: MetricType, sample: proto::Metric) {
+        if let Some(last) = self.0.last_mut().filter(|it| it.name() == name) {
+            return last.mut_metric().push(sample);
         }
+        let mut family = MetricFamily::default();
+        family.set_name(printable(name));
+        family.set_help(printable(help));
+        family.set_field_type(kind);
+        family.set_metric(vec![sample]);
+        self.0.push(family);
+    }
+
+    fn add_all<T>(&mut self, prefix: &str, metrics: &[Metric<T>], rows: &[Row<'_, T>]) {
+        for (name, help, value) in metrics {
+            let kind = match name.ends_with("_total") {
+                true => MetricType::COUNTER,
+                false => MetricType::GAUGE,
+            };
+            let (name, help) = (format!("{prefix}{name}"), format!("{help}."));
+            for (labels, row) in rows {
+                self.add(&name, &help, kind, number(kind, labels.clone(), value(row)));
+            }
+        }
+    }
+
+    /// `party` is `disk` or `peer`.
+    fn add_requests(&mut self, party: &str, all: &[RequestStats]) {
+        let rows = Vec::from_iter(all.iter().map(|it| {
+            let names = [party, "protocol", "operation"].into_iter();
+            (
+                labels(names.zip([&*it.name, &it.protocol, &it.operation])),
+                it,
+            )
+        }));
+        self.add_all(&format!("rmi_{party}_"), OF_REQUESTS, &rows);
+        let (name, help) = (
+            format!("rmi_{party}_latency_seconds"),
+            "How long requests took.",
+        );
+        for (labels, row) in rows {
+            self.add(
+                &name,
+                help,
+                MetricType::HISTOGRAM,
+                histogram(labels, &row.latency),
+            );
+        }
+    }
+
+    fn add_own(&mut self, metric: &MetricStats) {
+        let labels = labels(
+            metric
+                .labels
+                .iter()
+                .map(|(name, value)| (&**name, &**value)),
+        );
+        let (kind, sample) = match &metric.value {
+            &MetricValue::Counter(it) => (
+                MetricType::COUNTER,
+                number(MetricType::COUNTER, labels, it as f64),
+            ),
+            &MetricValue::Gauge(it) => (
+                MetricType::GAUGE,
+                number(MetricType::GAUGE, labels, it as f64),
+            ),
+            MetricValue::Histogram(it) => (MetricType::HISTOGRAM, histogram(labels, it)),
+        };
+        self.add(&metric.name, &metric.help, kind, sample);
     }
 }
 
 impl Stats {
-    /// The figures in Prometheus' text format. Each name begins with `rmi_`.
+    /// The figures in Prometheus' text format. Each name begins with `rmi_`, but for the program's own.
     pub fn to_prometheus(&self) -> String {
         let (mut reactors, mut io) = (Vec::new(), Vec::new());
         for (index, reactor) in self.reactors.iter().enumerate() {
-            reactors.push((
-                format!("{{reactor=\"{index}\",cpu=\"{}\"}}", reactor.cpu),
-                reactor,
-            ));
-            io.extend(reactor.io.iter().map(|it| {
-                (
-                    format!("{{reactor=\"{index}\",kind={}}}", quoted(&it.kind)),
-                    it,
-                )
-            }));
+            let (index, cpu) = (index.to_string(), reactor.cpu.to_string());
+            reactors.push((labels([("reactor", &*index), ("cpu", &cpu)]), reactor));
+            let row = |it: &IoStats| labels([("reactor", &*index), ("kind", &it.kind)]);
+            io.extend(reactor.io.iter().map(|it| (row(it), it)));
         }
-        let groups = self.groups.iter().map(|it| {
-            (
-                format!("{{group=\"{}\",name={}}}", it.id, quoted(&it.name)),
-                it,
-            )
-        });
-        let mut text = String::new();
-        write_all(&mut text, OF_RUNTIME, &[(String::new(), self)]);
-        write_all(&mut text, OF_REACTOR, &reactors);
-        write_all(&mut text, OF_IO, &io);
-        write_all(&mut text, OF_GROUP, &Vec::from_iter(groups));
-        text
+        let group = |it: &GroupStats| labels([("group", &*it.id.to_string()), ("name", &it.name)]);
+        let groups = Vec::from_iter(self.groups.iter().map(|it| (group(it), it)));
+        let mut families = Families::default();
+        families.add_all("rmi_", OF_RUNTIME, &[(Vec::new(), self)]);
+        families.add_all("rmi_", OF_REACTOR, &reactors);
+        families.add_all("rmi_", OF_IO, &io);
+        families.add_all("rmi_", OF_GROUP, &groups);
+        families.add_requests("disk", &self.disks);
+        families.add_requests("peer", &self.peers);
+        let named = self.metrics.iter().filter(|it| !it.name.is_empty());
+        named.for_each(|it| families.add_own(it));
+        let text = prometheus::TextEncoder::new().encode_to_string(&families.0);
+        text.expect("each family has a name and a sample")
     }
 }

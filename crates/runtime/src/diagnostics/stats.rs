@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::metrics::{MetricStats, Party, RequestStats};
 use crate::reactor::{Handle, Probe, Traffic};
 use crate::sys::clock;
 use crate::thread::{Builder, yield_now};
@@ -29,6 +30,15 @@ pub struct Stats {
     pub reactors: Vec<ReactorStats>,
     /// The poll groups.
     pub groups: Vec<GroupStats>,
+    /// The requests to each export and registered bdev.
+    #[serde(default)]
+    pub disks: Vec<RequestStats>,
+    /// The requests to and from each peer.
+    #[serde(default)]
+    pub peers: Vec<RequestStats>,
+    /// The program's own.
+    #[serde(default)]
+    pub metrics: Vec<MetricStats>,
 }
 
 /// One reactor's figures.
@@ -167,6 +177,9 @@ impl Handle {
             reserved_threads: shared.reserved.load(Relaxed),
             reactors,
             groups,
+            disks: shared.metrics.requests(Party::Disk),
+            peers: shared.metrics.requests(Party::Peer),
+            metrics: shared.metrics.series(),
         }
     }
 

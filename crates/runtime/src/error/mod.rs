@@ -39,6 +39,11 @@ pub enum Error {
         needed: String,
     },
 
+    /// A metric's name, help, labels or bounds cannot be used.
+    #[error("could not make the metric `{name}`: {problem}")]
+    #[non_exhaustive]
+    InvalidMetric { name: String, problem: String },
+
     /// Guarding the stacks takes more memory mappings than the kernel allows.
     #[error(
         "guarding the stacks with mprotect needs about {needed} memory mappings, but \
@@ -240,6 +245,7 @@ impl From<Error> for io::Error {
             Error::NoCores { .. }
             | Error::CoreNotAllowed { .. }
             | Error::InvalidSetting { .. }
+            | Error::InvalidMetric { .. }
             | Error::NoSuchReactor { .. }
             | Error::OutsideMask { .. }
             | Error::ForeignClass { .. } => io::ErrorKind::InvalidInput,

@@ -2,11 +2,12 @@
 //!
 //! [`build_with`] starts reactors on the host's own OS threads. The host's work is then done by
 //! [pollers](crate::poller), which may ask their reactor what else it has to do, and [count](count_io)
-//! their I/O in its figures.
+//! their I/O in its figures. Whatever serves a disk or has peers keeps their [`Requests`].
 
 pub use crate::api::{ReactorBody, build_with};
 pub use crate::diagnostics::watchdog::excuse_stalls;
 pub use crate::error::{cpu_list, printable};
+pub use crate::metrics::{Detached, InFlight, Party, Requests};
 pub use crate::power::set_group_reactors;
 pub use crate::reactor::{
     Flow, IoKind, count_io, has_other_work, most_stacks, reactor_key, spawn_unpinned, wake_latency,

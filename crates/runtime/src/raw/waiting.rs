@@ -12,9 +12,10 @@
 //! | a request that borrows memory | a [`Completion`] |
 //!
 //! Its `try_` form calls [`note_failed_try`]. A lock also calls [`note_locked`] and [`note_unlocking`],
-//! and waits inside an [`Awaiting`], so that deadlocks are found.
+//! and waits inside an [`Awaiting`], so that deadlocks are found. A request says what it is [`doing`].
 
 pub use crate::reactor::report_held_guard;
+pub use crate::switch::{Described, doing};
 pub use crate::sys::clock::{deadline_after, now};
 pub use crate::sys::prefetch::prefetch;
 pub use crate::sys::{StaticRef, abort_on_unwind};

@@ -28,8 +28,15 @@ impl Reactor {
     pub(super) fn inspect(&self, inspection: Arc<Inspection>) {
         let (began, door) = (clock::now(), &self.shared().doors[self.index]);
         while let Some(parker) = inspection.waiting.pop() {
-            let addresses = self.core.trace(parker);
-            let seen = addresses.and_then(|addresses| Some((Summary::of(parker)?, addresses)));
+            let seen = self.core.trace(parker).and_then(|(addresses, doing)| {
+                Some((
+                    Summary {
+                        doing,
+                        ..Summary::of(parker)?
+                    },
+                    addresses,
+                ))
+            });
             inspection.seen.push((parker, seen));
             if clock::now() - began > SLICE {
                 door.inspections.push(inspection);

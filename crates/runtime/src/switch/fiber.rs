@@ -14,6 +14,7 @@ use corosensei::{Coroutine, Yielder};
 use super::activity::LastRun;
 use super::allowance::CALLS_PER_SLICE;
 use super::core::Core;
+use super::doing::Doing;
 use super::entry::UNSTAMPED;
 use super::locals::Locals;
 use super::parker::Parker;
@@ -73,6 +74,7 @@ pub(crate) struct Fiber {
     /// Of the latest wait.
     pub(super) reason: StaticRef<&'static str>,
     pub(super) parked_at: StaticRef<Location<'static>>,
+    pub(super) doing: Doing,
     /// By the coarse clock. The slow way in or out of a thread writes it, and every tick of that clock
     /// sends the next switch that way.
     ran_at: AtomicU64,
@@ -100,6 +102,7 @@ impl Fiber {
             coroutine: UnsafeCell::new(None),
             reason: StaticRef::none(),
             parked_at: StaticRef::none(),
+            doing: Doing::nothing(),
             ran_at: AtomicU64::new(0),
             stack: Default::default(),
             task: AtomicPtr::default(),
@@ -353,8 +356,9 @@ impl Core {
         coroutine.expect("a thread has a stack").into_stack()
     }
 
-    /// The return addresses of a thread, if it is one of this core's. The caller is the core's loop.
-    pub(crate) fn trace(&self, parker: &'static Parker) -> Option<Vec<usize>> {
+    /// The return addresses of a thread, and what it is doing, if it is one of this core's. The caller is the
+    /// core's loop.
+    pub(crate) fn trace(&self, parker: &'static Parker) -> Option<(Vec<usize>, Vec<String>)> {
         // Only this core makes a parker's home its own, and it undoes that before it lets go.
         self.is_home_of(parker).then_some(())?;
         // SAFETY: the parker is this core's, whose loop is not inside any thread (rule P2).
@@ -362,6 +366,7 @@ impl Core {
         self.mailbox().beat();
         TRACED.set(Some(parker));
         coroutine.resume(Order::Trace);
-        Some(TRACE.take())
+        // SAFETY: the thread is this core's, and has suspended again.
+        Some((TRACE.take(), unsafe { parker.fiber.doing.describe() }))
     }
 }

@@ -17,6 +17,7 @@ mod allowance;
 mod bias;
 pub(crate) mod context;
 mod core;
+mod doing;
 mod entry;
 mod fiber;
 #[cfg(loom)]
@@ -37,6 +38,7 @@ pub(crate) use activity::ActiveThreads;
 pub(crate) use allowance::CALLS_PER_SLICE;
 pub(crate) use bias::BiasOwner;
 pub(crate) use core::{Core, arm_timer, disarm_timer};
+pub use doing::{Described, doing};
 pub(crate) use fiber::Fiber;
 pub(crate) use locals::Locals;
 pub(crate) use mailbox::Mailbox;

@@ -123,6 +123,8 @@ pub(crate) struct Summary {
     pub(crate) is_stuck: bool,
     pub(crate) spawned_at: &'static Location<'static>,
     pub(crate) wait: Option<(&'static str, &'static Location<'static>)>,
+    /// Innermost first. Only its own reactor can tell.
+    pub(crate) doing: Vec<String>,
     pub(crate) parked_for: Duration,
     pub(crate) serial: u32,
     /// Where it took the locks that it holds.
@@ -148,6 +150,7 @@ impl Summary {
             is_stuck: is_waiting && !parker.entry.has_timer(),
             spawned_at: label.spawned_at.get()?,
             wait: parker.fiber.wait().filter(|_| is_waiting),
+            doing: Vec::new(),
             serial: label.serial.load(Relaxed),
             parked_for: parker.fiber.idle_for(),
             locks: label.claims.held().filter_map(|(_, _, at)| at).collect(),

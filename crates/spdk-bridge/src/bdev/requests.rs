@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rmi_block::block::{
@@ -10,7 +11,7 @@ use rmi_block::block::{
 use rmi_io::raw::origin;
 use rmi_io::{Bufs, BufsMut};
 use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
-use rmi_runtime::raw::waiting::{Wait, is_cancelled};
+use rmi_runtime::raw::waiting::{Described, Wait, doing, is_cancelled};
 
 use super::Bdev;
 use crate::channels::Channel;
@@ -62,28 +63,50 @@ unsafe fn failure_of(request: *mut sys::spdk_bdev_io) -> Status {
 }
 
 impl Bdev {
-    /// `start` gets the descriptor, the channel and the callback's argument.
+    /// The range is in blocks, for dumps. `start` gets the descriptor, the channel and the callback's argument.
     ///
     /// Each return after a switch is mispredicted, so the path to the park is kept to one frame.
     #[inline(always)]
     fn request(
         &self,
-        reason: &'static &'static str,
+        (reason, first, count): (&'static &'static str, u64, u64),
         mut start: impl FnMut(*mut sys::spdk_bdev_desc, Channel, *mut c_void) -> c_int,
     ) -> Result<()> {
         let (raw, wait) = (self.descriptor.raw, Wait::new(reason));
         // SAFETY: the descriptor is open until every reactor has closed its slot.
         let open = || unsafe { sys::spdk_bdev_get_io_channel(raw) };
-        let outcome = self.descriptor.channels.with(
-            &wait,
-            open,
+        let outcome = doing(
+            move |f| self.describe(f, reason, first, count),
             #[inline(always)]
-            |channel| submit(&wait, move |argument| start(raw, channel, argument)).check(),
+            || {
+                self.descriptor.channels.with(
+                    &wait,
+                    open,
+                    #[inline(always)]
+                    |channel| submit(&wait, move |argument| start(raw, channel, argument)).check(),
+                )
+            },
         );
         match outcome {
             Some(Ok(())) => Ok(()),
             outcome => Err(self.explain(outcome.and_then(Result::err))),
         }
+    }
+
+    fn describe(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        reason: &str,
+        first: u64,
+        count: u64,
+    ) -> fmt::Result {
+        let block = u64::from(self.descriptor.own_block_size);
+        let what = Described(
+            reason.trim_start_matches("Bdev::"),
+            first * block,
+            count * block,
+        );
+        write!(f, "{what} the bdev {:?}", self.name())
     }
 
     /// A removal aborts the requests that are queued.
@@ -158,12 +181,15 @@ impl Bdev {
             .needs
             .lend_mut(into, self.block_size(), |segments| {
                 // SAFETY: the segments are ours until the completion (invariant 6).
-                self.request(&"Bdev::read", |raw, channel, argument| unsafe {
-                    let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
-                    sys::spdk_bdev_readv_blocks(
-                        raw, channel, start, len, first, count, DONE, argument,
-                    )
-                })
+                self.request(
+                    (&"Bdev::read", first, count),
+                    |raw, channel, argument| unsafe {
+                        let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
+                        sys::spdk_bdev_readv_blocks(
+                            raw, channel, start, len, first, count, DONE, argument,
+                        )
+                    },
+                )
             })
     }
 
@@ -175,12 +201,15 @@ impl Bdev {
             .lend(from, self.block_size(), |segments| {
                 // SAFETY: the segments are lent until the completion (invariant 6), and SPDK is
                 // trusted to leave the data alone (invariant 10).
-                self.request(&"Bdev::write", |raw, channel, argument| unsafe {
-                    let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
-                    sys::spdk_bdev_writev_blocks(
-                        raw, channel, start, len, first, count, DONE, argument,
-                    )
-                })
+                self.request(
+                    (&"Bdev::write", first, count),
+                    |raw, channel, argument| unsafe {
+                        let (start, len) = (segments.as_mut_ptr(), segments.len() as c_int);
+                        sys::spdk_bdev_writev_blocks(
+                            raw, channel, start, len, first, count, DONE, argument,
+                        )
+                    },
+                )
             })
     }
 
@@ -225,9 +254,12 @@ impl BlockDevice for Bdev {
         };
         let start = bytes.as_mut_ptr().cast();
         // SAFETY: the bytes are ours until the completion (invariant 6).
-        self.request(&"Bdev::read", move |raw, channel, argument| unsafe {
-            sys::spdk_bdev_read_blocks(raw, channel, start, first, count, DONE, argument)
-        })
+        self.request(
+            (&"Bdev::read", first, count),
+            move |raw, channel, argument| unsafe {
+                sys::spdk_bdev_read_blocks(raw, channel, start, first, count, DONE, argument)
+            },
+        )
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -238,9 +270,14 @@ impl BlockDevice for Bdev {
                 let start = bytes.as_ptr().cast_mut().cast();
                 // SAFETY: the bytes are lent until the completion (invariant 6), and SPDK is trusted to
                 // leave them alone (invariant 10).
-                self.request(&"Bdev::write", move |raw, channel, argument| unsafe {
-                    sys::spdk_bdev_write_blocks(raw, channel, start, first, count, DONE, argument)
-                })
+                self.request(
+                    (&"Bdev::write", first, count),
+                    move |raw, channel, argument| unsafe {
+                        sys::spdk_bdev_write_blocks(
+                            raw, channel, start, first, count, DONE, argument,
+                        )
+                    },
+                )
             }
             _ => self.write_in_parts(offset, from),
         }?;
@@ -262,7 +299,7 @@ impl BlockDevice for Bdev {
         let count = self.blocks(info.size);
         on_a_reactor(|_| {
             // SAFETY: the request borrows nothing.
-            self.request(&"Bdev::flush", |raw, channel, argument| unsafe {
+            self.request((&"Bdev::flush", 0, 0), |raw, channel, argument| unsafe {
                 sys::spdk_bdev_flush_blocks(raw, channel, 0, count, DONE, argument)
             })
         })
@@ -275,9 +312,12 @@ impl BlockDevice for Bdev {
             if self.descriptor.can_unmap { len } else { 0 },
             |first, count| {
                 // SAFETY: the request borrows nothing.
-                self.request(&"Bdev::discard", |raw, channel, argument| unsafe {
-                    sys::spdk_bdev_unmap_blocks(raw, channel, first, count, DONE, argument)
-                })
+                self.request(
+                    (&"Bdev::discard", first, count),
+                    |raw, channel, argument| unsafe {
+                        sys::spdk_bdev_unmap_blocks(raw, channel, first, count, DONE, argument)
+                    },
+                )
             },
         )
     }
@@ -286,9 +326,12 @@ impl BlockDevice for Bdev {
         self.info().check_change(offset, len)?;
         self.in_ranges(offset, len, |first, count| {
             // SAFETY: the request borrows nothing.
-            self.request(&"Bdev::write_zeroes", |raw, channel, argument| unsafe {
-                sys::spdk_bdev_write_zeroes_blocks(raw, channel, first, count, DONE, argument)
-            })
+            self.request(
+                (&"Bdev::write_zeroes", first, count),
+                |raw, channel, argument| unsafe {
+                    sys::spdk_bdev_write_zeroes_blocks(raw, channel, first, count, DONE, argument)
+                },
+            )
         })?;
         self.flush_if(options.fua)
     }
@@ -299,7 +342,7 @@ impl BlockDevice for Bdev {
         }
         on_a_reactor(|_| {
             // SAFETY: the request borrows nothing.
-            self.request(&"Bdev::reset", |raw, channel, argument| unsafe {
+            self.request((&"Bdev::reset", 0, 0), |raw, channel, argument| unsafe {
                 sys::spdk_bdev_reset(raw, channel, DONE, argument)
             })
         })

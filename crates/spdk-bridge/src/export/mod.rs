@@ -13,6 +13,7 @@ use std::sync::Arc;
 pub(crate) use module::{FAILED_FLUSHES, add_module, info_of, is_removal_under_way, module};
 use rmi_block::block::{BlockDevice, Error, ErrorKind, Info, Result};
 use rmi_runtime::Class;
+use rmi_runtime::raw::hosting::{Party, Requests};
 use serde::Serialize;
 pub(crate) use warm::{dismiss_if_due, dismiss_warm_threads, has_warm_threads};
 
@@ -127,6 +128,13 @@ impl Registration {
             info,
             device: Box::new(device),
             class,
+            requests: Requests::new(
+                runtime,
+                Party::Disk,
+                "bdev",
+                &self.name,
+                request::OPERATIONS,
+            ),
             shard: self.shard,
             saved_as,
         };

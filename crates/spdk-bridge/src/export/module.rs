@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
 use rmi_block::block::{BlockDevice, Durability, Error, ErrorKind, Info, Result};
+use rmi_runtime::raw::hosting::Requests;
 use rmi_runtime::{Builder, CancelToken, Class};
 use rmi_sync::IVar;
 
@@ -27,6 +28,7 @@ pub(super) struct Parts {
     pub(super) info: Info,
     pub(super) device: Box<dyn BlockDevice>,
     pub(super) class: Class,
+    pub(super) requests: Arc<Requests>,
     pub(super) shard: Option<Box<Shard>>,
     pub(super) saved_as: Option<String>,
 }

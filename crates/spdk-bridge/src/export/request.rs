@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::slice;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use rmi_block::block::{Durability, ErrorKind, Result, WriteOptions, ZeroOptions};
 use rmi_io::raw::{VolatileBufs, from_iovecs, from_iovecs_mut};
 use rmi_runtime::raw::hosting::start_afresh;
-use rmi_runtime::raw::waiting::spend;
+use rmi_runtime::raw::waiting::{Described, doing, spend};
 use rmi_runtime::{Builder, CancelToken};
 
 use super::guests::{self, may_have_guests};
@@ -26,6 +27,10 @@ type Io = *mut sys::spdk_bdev_io;
 
 /// NVMe's flag in dword 12, with which a caller of the bdev layer can ask for it on a write.
 const FUA: u32 = sys::SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS;
+
+/// For the figures and dumps.
+pub(super) const OPERATIONS: &[&str] =
+    &["read", "write", "flush", "discard", "write_zeroes", "reset"];
 
 /// Our part of a request.
 pub(super) struct Context {
@@ -143,7 +148,7 @@ impl Request {
             // SAFETY: the request is in flight until `finish`, which runs on its own SPDK thread: here
             // if this reactor hosts that, and so is not polling it now.
             next = unsafe {
-                let outcome = panic::catch_unwind(AssertUnwindSafe(|| carry_out(io)));
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| count_and_carry_out(io)));
                 (*context(io)).failure =
                     outcome.map_or(Some(ErrorKind::Io), |it| Some(it.err()?.kind()));
                 start_afresh();
@@ -169,10 +174,51 @@ impl Request {
 /// # Safety
 /// The request is in flight on one of our bdevs.
 #[inline]
-unsafe fn carry_out(io: Io) -> Result<()> {
+unsafe fn count_and_carry_out(io: Io) -> Result<()> {
+    // SAFETY: the export outlives its requests, and only those with a range have theirs read.
+    let (export, (operation, offset, len)) = unsafe {
+        let export = &*(*(*io).bdev).ctxt.cast::<Export>();
+        let (fields, block) = (
+            &raw const (*io).u.bdev,
+            u64::from(export.parts.info.block_size),
+        );
+        let ranged = |index| {
+            (
+                index,
+                (*fields).offset_blocks * block,
+                (*fields).num_blocks * block,
+            )
+        };
+        (
+            export,
+            match u32::from((*io).type_) {
+                sys::SPDK_BDEV_IO_TYPE_READ => ranged(0),
+                sys::SPDK_BDEV_IO_TYPE_WRITE => ranged(1),
+                sys::SPDK_BDEV_IO_TYPE_FLUSH => (2, 0, 0),
+                sys::SPDK_BDEV_IO_TYPE_UNMAP => ranged(3),
+                sys::SPDK_BDEV_IO_TYPE_WRITE_ZEROES => ranged(4),
+                _ => (5, 0, 0),
+            },
+        )
+    };
+    let request = export.parts.requests.begin(operation);
+    let describe = move |f: &mut fmt::Formatter<'_>| {
+        let what = Described(OPERATIONS[operation], offset, len);
+        write!(f, "{what} the bdev {:?}", export.parts.name)
+    };
+    // SAFETY: passed on from the caller.
+    request.settle(
+        len,
+        doing(describe, || unsafe { carry_out(io, export, offset, len) }),
+    )
+}
+
+/// # Safety
+/// The request is in flight on `export`, and has that range, if it has any.
+#[inline]
+unsafe fn carry_out(io: Io, export: &Export, offset: u64, len: u64) -> Result<()> {
     // SAFETY: SPDK lends a request's memory until its completion. A write's may be shared.
     unsafe {
-        let export = &*(*(*io).bdev).ctxt.cast::<Export>();
         let (device, kind) = (&export.parts.device, u32::from((*io).type_));
         if kind == sys::SPDK_BDEV_IO_TYPE_RESET {
             // First, since that may be what ends the requests.
@@ -182,14 +228,7 @@ unsafe fn carry_out(io: Io) -> Result<()> {
             }
             return outcome;
         }
-        let (fields, block) = (
-            &raw mut (*io).u.bdev,
-            u64::from(export.parts.info.block_size),
-        );
-        let (offset, len) = (
-            (*fields).offset_blocks * block,
-            (*fields).num_blocks * block,
-        );
+        let fields = &raw mut (*io).u.bdev;
         let segments = move || slice::from_raw_parts((*fields).iovs, (*fields).iovcnt as usize);
         let is_forced = (*context(io)).is_forced;
         match kind {

@@ -21,6 +21,7 @@ use crate::log::Mark;
 
 pub(super) struct Attachment {
     pub(super) attached: Attached,
+    pub(super) address: String,
     /// Dropping the first detaches, and the second is dropped after that.
     admin_thread: Option<(mpsc::Sender<()>, Reader<()>)>,
     _listing: Listing,
@@ -75,6 +76,7 @@ impl Attachment {
         Ok(Arc::new(Self {
             attached,
             admin_thread: Some((handle, gone)),
+            address: address.to_owned(),
             _listing: Listing::new("the NVMe controller", address),
         }))
     }

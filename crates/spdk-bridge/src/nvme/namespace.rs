@@ -10,6 +10,7 @@ use rmi_block::block::{
 };
 use rmi_io::{Bufs, BufsMut, IoBuf};
 use rmi_runtime::raw::hosting::{Flow, IoKind, count_io};
+use rmi_runtime::raw::waiting::{Described, doing};
 
 use super::attachment::Attachment;
 use super::command::{Blocks, Command, range_of};
@@ -95,6 +96,12 @@ impl Namespace {
         Ok(())
     }
 
+    #[inline]
+    fn described<'a>(&self, operation: &'a str, (first, count): Blocks) -> Described<'a> {
+        let block = u64::from(self.info.block_size);
+        Described(operation, first * block, u64::from(count) * block)
+    }
+
     /// `command` gets the namespace's number.
     ///
     /// # Safety
@@ -103,12 +110,16 @@ impl Namespace {
     unsafe fn request(
         &self,
         reason: &'static &'static str,
+        what: Described<'_>,
         command: impl FnOnce(u32) -> Command,
     ) -> Result<()> {
         self.check_present()?;
         let queues = &self.attachment.attached.queues;
+        let (id, address) = (self.tracked().id, &self.attachment.address);
+        let describe =
+            move |f: &mut fmt::Formatter<'_>| write!(f, "{what} namespace {id} of {address}");
         // SAFETY: passed on from the caller.
-        let outcome = unsafe { queues.request(reason, command(self.tracked().id)) };
+        let outcome = doing(describe, || unsafe { queues.request(reason, command(id)) });
         // The answer may be from its successor.
         self.check_present().and(outcome)
     }
@@ -119,7 +130,7 @@ impl Namespace {
     /// The segments are fit for the device, and may be used as `command` says.
     unsafe fn transfer(
         &self,
-        offset: u64,
+        (operation, offset): (&str, u64),
         segments: &[iovec],
         command: impl Fn(u32, Blocks, iovec) -> Command,
     ) -> Result<()> {
@@ -128,8 +139,9 @@ impl Namespace {
         segments.iter().try_for_each(|&segment| {
             let blocks = (next, (segment.iov_len / block) as u32);
             next += u64::from(blocks.1);
+            let what = self.described(operation, blocks);
             // SAFETY: passed on from the caller.
-            unsafe { self.request(&"an NVMe transfer", |id| command(id, blocks, segment)) }
+            unsafe { self.request(&"an NVMe transfer", what, |id| command(id, blocks, segment)) }
         })
     }
 
@@ -173,7 +185,8 @@ impl BlockDevice for Namespace {
         on_a_reactor(|_| {
             parts.try_for_each(|(at, part)| {
                 // SAFETY: the segments are lent to be filled, until this returns (invariant 6).
-                let read = |it: &mut [iovec]| unsafe { self.transfer(at, it, Command::read) };
+                let read =
+                    |it: &mut [iovec]| unsafe { self.transfer(("read", at), it, Command::read) };
                 self.needs.lend_mut(part, block, read)
             })
         })
@@ -188,7 +201,7 @@ impl BlockDevice for Namespace {
         on_a_reactor(|_| {
             parts.try_for_each(|(at, part)| {
                 // SAFETY: the segments are lent until this returns, and a write only reads them.
-                let write = |it: &mut [iovec]| unsafe { self.transfer(at, it, command) };
+                let write = |it: &mut [iovec]| unsafe { self.transfer(("write", at), it, command) };
                 self.needs.lend(part, block, write)
             })
         })
@@ -196,7 +209,9 @@ impl BlockDevice for Namespace {
 
     fn flush(&self) -> Result<()> {
         // SAFETY: the command has no data.
-        on_a_reactor(|_| unsafe { self.request(&"an NVMe flush", Command::flush) })
+        on_a_reactor(|_| unsafe {
+            self.request(&"an NVMe flush", Described("flush", 0, 0), Command::flush)
+        })
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
@@ -214,7 +229,11 @@ impl BlockDevice for Namespace {
             Needs::new(ALIGNMENT).lend(range[..].into(), range.len(), |it| {
                 // SAFETY: the range is lent until this returns, and the command only reads it.
                 unsafe {
-                    self.request(&"an NVMe deallocation", |id| Command::deallocate(id, it[0]))
+                    self.request(
+                        &"an NVMe deallocation",
+                        Described("discard", offset, len),
+                        |id| Command::deallocate(id, it[0]),
+                    )
                 }
             })
         })
@@ -226,9 +245,11 @@ impl BlockDevice for Namespace {
         if self.has(sys::SPDK_NVME_NS_WRITE_ZEROES_SUPPORTED) {
             // SAFETY: the command has no data.
             self.in_pieces((offset, len), MOST_BLOCKS, |blocks| unsafe {
-                self.request(&"NVMe's write-zeroes", |id| {
-                    Command::write_zeroes(id, blocks)
-                })
+                self.request(
+                    &"NVMe's write-zeroes",
+                    self.described("write_zeroes", blocks),
+                    |id| Command::write_zeroes(id, blocks),
+                )
             })?;
         } else {
             let zeroes = IoBuf::try_new(self.longest)?;

@@ -53,6 +53,9 @@ enum Command {
         portal: Portal,
         #[command(flatten)]
         admission: Admission,
+        /// Serve figures for Prometheus on HOST:PORT, or a PORT of 127.0.0.1, to anyone who can connect
+        #[arg(long, value_name = "ADDRESS")]
+        metrics: Option<String>,
         /// Options of `rmi target`, such as --config and --cores
         #[arg(last = true)]
         target: Vec<String>,
@@ -82,6 +85,7 @@ fn main() -> ExitCode {
             ceph,
             portal,
             admission,
+            metrics,
             target,
         } => {
             let builder = Spdk::builder().rpc_socket(rpc_socket);
@@ -89,7 +93,11 @@ fn main() -> ExitCode {
                 .and_then(|()| Gateway::install(ceph, portal, admission, builder));
             match installed {
                 Ok(builder) => {
-                    let arguments = ["gateway serve --".to_owned()].into_iter().chain(target);
+                    let metrics = metrics.map(|address| format!("--metrics={address}"));
+                    let arguments = ["gateway serve --".to_owned()]
+                        .into_iter()
+                        .chain(metrics)
+                        .chain(target);
                     return target::main_with(builder, arguments);
                 }
                 Err(error) => Err(error),

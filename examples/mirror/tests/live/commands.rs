@@ -42,9 +42,17 @@ fn both_nodes_export_one_volume_and_a_clean_restart_copies_nothing() {
 fn a_node_serves_a_vm_beside_nbd_and_removes_both_sockets_at_its_stop() {
     let (place, ports) = (place(60), [free_port(), free_port()]);
     create(&place);
-    let arguments = format!("{} --vhost-user \"$SOCKETS/vm\"", node(0, ports));
+    let metrics = free_port();
+    let arguments = format!(
+        "{} --vhost-user \"$SOCKETS/vm\" --metrics {metrics}",
+        node(0, ports)
+    );
     let mut node = place.serve(&format!("exec \"$RMI\" {arguments}"));
     place.run("[ -S \"$SOCKETS/vm\" ] && [ -S \"$SOCKETS/0\" ]");
+    assert_mentions(
+        &rmi_testkit::process::scrape(metrics),
+        &["protocol=\"vhost-user\"", "rmi_peer_errors_total"],
+    );
     node.stop();
     place.run("[ ! -e \"$SOCKETS/vm\" ] && [ ! -e \"$SOCKETS/0\" ]");
 }

@@ -50,12 +50,13 @@ fn field(place: &Sandbox, side: usize, name: &str) -> String {
 /// Returns which side is the owner.
 fn wait_until_mirrored(place: &Sandbox) -> usize {
     loop {
+        // This is asked first, since until the nodes meet their states are those that they stopped with.
+        let is_heard = (0..2).all(|side| field(place, side, "serving") == "yes");
         let states = [0, 1].map(|side| field(place, side, "state"));
         assert!(!states.contains(&"diverged".to_owned()), "{states:?}");
-        let is_heard = || (0..2).all(|side| field(place, side, "serving") == "yes");
         match states.each_ref().map(String::as_str) {
-            ["owner", "follower"] if is_heard() => return 0,
-            ["follower", "owner"] if is_heard() => return 1,
+            ["owner", "follower"] if is_heard => return 0,
+            ["follower", "owner"] if is_heard => return 1,
             _ => std::thread::sleep(Duration::from_millis(20)),
         }
     }

@@ -150,7 +150,7 @@ fn scenario() {
 #[test]
 fn no_command_without_force_loses_a_flushed_write_or_serves_old_data() {
     let _limit = rmi_testkit::time_limit_of(Duration::from_secs(600));
-    let seeds = if cfg!(debug_assertions) { 10 } else { 300 };
+    let seeds = if cfg!(debug_assertions) { 10 } else { 1000 };
     let simulation = Simulation::new().seeds(0..seeds);
     simulation.check(scenario);
     if simulation.seeds_to_try() == (0..=seeds - 1) {

@@ -1,6 +1,7 @@
 //! Two simulated machines with a copy each.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -24,6 +25,7 @@ pub struct Side {
     pub peer: &'static str,
     pub machine: Machine,
     pub disk: Disk,
+    pub catch_up_rate: Option<NonZeroU64>,
     jobs: Arc<Mutex<VecDeque<Job>>>,
     /// The test sets it, and the machine clears it when its node has stopped.
     is_stopping: Arc<AtomicBool>,
@@ -95,6 +97,7 @@ impl Side {
             peer,
             machine,
             disk,
+            catch_up_rate: None,
             jobs: Arc::default(),
             is_stopping: Arc::default(),
         }
@@ -105,6 +108,7 @@ impl Side {
         let settings = Settings {
             timeout: TIMEOUT,
             request_timeout: 5 * TIMEOUT,
+            catch_up_rate: self.catch_up_rate,
             ..Settings::new(format!("{}:7000", self.peer))
         };
         let is_stopping = Arc::clone(&self.is_stopping);

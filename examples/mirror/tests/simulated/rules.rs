@@ -157,6 +157,25 @@ fn a_follower_is_never_promoted_by_itself_and_the_old_owner_then_follows() {
 }
 
 #[test]
+fn a_promotion_during_a_catch_up_is_told_to_wait_and_never_to_force() {
+    check(|sides| {
+        let [owner, follower] = &sides;
+        follower.stop();
+        owner.write(0, 1).unwrap();
+        // The promotion then often begins while the last step of the catch-up stores the label.
+        follower.disk.inject(Fault::delay(TIMEOUT / 20));
+        follower.start();
+        wait_until(|| follower.status(), |it| it.is_serving);
+        let refusals = Vec::from_iter(std::iter::from_fn(|| follower.promote(false).err()));
+        assert!(!refusals.is_empty());
+        for refusal in refusals {
+            assert_mentions(&refusal, &["try again"]);
+        }
+        assert_eq!(follower.read(0).unwrap(), 1);
+    });
+}
+
+#[test]
 fn a_living_owner_hands_over_under_writes_and_none_fails() {
     check(|sides| {
         rmi::scope(|s| {
@@ -295,5 +314,28 @@ fn two_volumes_of_one_name_leave_each_other_alone() {
         rmi::sleep(5 * TIMEOUT);
         assert_mentions(&sides[1].status().peer, &["another volume"]);
         assert_eq!(sides[1].read(0).unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_limited_catch_up_takes_its_time_and_does_not_hold_clients_up() {
+    check(|mut sides| {
+        sides.iter().for_each(Side::stop);
+        sides[0].catch_up_rate = std::num::NonZeroU64::new(SIZE / 4);
+        sides.iter().for_each(Side::start);
+        wait_until_mirrored(&sides);
+        let [owner, follower] = &sides;
+        follower.stop();
+        (0..SIZE)
+            .step_by(REGION as usize)
+            .for_each(|offset| owner.write(offset, 1).unwrap());
+        let began = rmi::now();
+        follower.start();
+        follower.wait_for(State::Stale);
+        owner.write(0, 2).unwrap();
+        assert!(rmi::now() - began < 2 * TIMEOUT);
+        wait_until_mirrored(&sides);
+        assert!((7 * TIMEOUT..11 * TIMEOUT).contains(&(rmi::now() - began)));
+        assert_identical(&sides);
     });
 }

@@ -4,6 +4,9 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use rmi_io::raw::simulated::{CrashHook, at_crash};
 
 // QEMU takes a shared lock on one of these bytes for each claim that it makes on an image.
 const WRITES: i64 = 101;
@@ -12,21 +15,31 @@ const FORBIDS_RESIZING: i64 = 203;
 
 /// Gives the locks up when it is dropped. Closing the file would not do that while a child process,
 /// between its fork and its exec, has a copy of the descriptor.
-#[derive(Debug)]
-pub(super) struct Claim(File);
+pub(super) struct Claim {
+    file: Arc<File>,
+    _at_simulated_crash: Option<CrashHook>,
+}
+
+fn release(file: &File) {
+    for byte in [WRITES, FORBIDS_WRITING, FORBIDS_RESIZING] {
+        lock_byte(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+    }
+    drop(file.unlock());
+}
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        for byte in [WRITES, FORBIDS_WRITING, FORBIDS_RESIZING] {
-            lock_byte(&self.0, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
-        }
-        drop(self.0.unlock());
+        release(&self.file);
     }
 }
 
 /// Takes `flock`'s lock, and makes QEMU's claims.
 pub(super) fn claim(file: &File, writes: bool) -> io::Result<Claim> {
-    let claim = Claim(file.try_clone()?);
+    let copy = Arc::new(file.try_clone()?);
+    let claim = Claim {
+        file: Arc::clone(&copy),
+        _at_simulated_crash: at_crash(move || release(&copy)),
+    };
     let in_use = || {
         let message = "another server or program has it open; stop that, or serve a copy";
         io::Error::new(io::ErrorKind::ResourceBusy, message)

@@ -1,11 +1,13 @@
 //! Opening or creating the file behind a device.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
+use rmi_io::fs::{self, OpenOptions};
 use rmi_io::raw::off_reactor;
+use rmi_io::raw::simulated::host_path;
 use rustix::fs::OFlags;
 
 use super::format_guard::FormatGuard;
@@ -97,18 +99,24 @@ impl FileOptions {
                 // The kernel then refuses a device that is mounted, and keeps it from being so.
                 let is_exclusive = kind.is_block_device() && !self.read_only;
                 options.custom_flags(if is_exclusive { libc::O_EXCL } else { 0 });
-                let file = options.open(path).map_err(|error| match error.kind() {
-                    io::ErrorKind::ResourceBusy => io::Error::new(
-                        error.kind(),
-                        "it is mounted, or another program has it open",
-                    ),
-                    io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
-                        if !self.read_only && File::open(path).is_ok() =>
-                    {
-                        io::Error::new(error.kind(), format!("{error}; it can be used read-only"))
-                    }
-                    _ => error,
-                })?;
+                let file = options
+                    .open(path)
+                    .map_err(|error| match error.kind() {
+                        io::ErrorKind::ResourceBusy => io::Error::new(
+                            error.kind(),
+                            "it is mounted, or another program has it open",
+                        ),
+                        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+                            if !self.read_only && fs::File::open(path).is_ok() =>
+                        {
+                            io::Error::new(
+                                error.kind(),
+                                format!("{error}; it can be used read-only"),
+                            )
+                        }
+                        _ => error,
+                    })?
+                    .into_std();
                 let claim = lock::claim(&file, !self.read_only)?;
                 if !self.read_only {
                     loops::check_unattached(&file)?;
@@ -117,7 +125,9 @@ impl FileOptions {
             }
             (Ok(_), _) => Err(invalid("it is neither a file nor a block device")),
             (Err(error), _) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            (Err(_), _) if path.is_symlink() => Err(invalid("it is a link to a missing file")),
+            (Err(_), _) if host_path(path)?.is_symlink() => {
+                Err(invalid("it is a link to a missing file"))
+            }
             (Err(_), Some(_)) if self.read_only => Err(invalid(
                 "it is missing, and a read-only file is not created",
             )),
@@ -131,16 +141,16 @@ impl FileOptions {
         }
     }
 
-    fn fill_in(&self, file: File, path: &Path, size: u64) -> io::Result<FileDevice> {
-        let claim = lock::claim(&file, true)?;
+    fn fill_in(&self, file: fs::File, path: &Path, size: u64) -> io::Result<FileDevice> {
+        let claim = lock::claim(&file.try_clone()?.into_std(), true)?;
         file.set_len(size)?;
         // A flush promises nothing unless the file's name is on the disk too.
         file.sync_all()?;
         let folder = path
             .parent()
             .filter(|parent| !parent.as_os_str().is_empty());
-        File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
-        self.finish(file, claim)
+        fs::File::open(folder.unwrap_or(Path::new(".")))?.sync_all()?;
+        self.finish(file.into_std(), claim)
     }
 
     fn finish(&self, file: File, claim: lock::Claim) -> io::Result<FileDevice> {

@@ -5,6 +5,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::UNIX_EPOCH;
 
+use rmi_io::raw::simulated::file_number;
 use rustix::fs::{AtFlags, StatxFlags};
 
 use crate::block::DeviceId;
@@ -37,6 +38,7 @@ pub(super) fn probe(mut file: &File) -> io::Result<Facts> {
         "file {file_system} {inode} {}",
         born.unwrap_or_default().as_nanos()
     );
+    let name = file_number(&name).map_or(name, |number| format!("simulated file {number}"));
     // Kernels before 6.1 do not say.
     let direct = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
     let sector = direct.map_or(0, |of| of.stx_dio_offset_align.max(of.stx_dio_mem_align));

@@ -5,6 +5,7 @@ use std::ops::Range;
 use crc32c::crc32c;
 use rmi_io::{Bufs, BufsMut, IoBuf};
 
+use super::claim::Claim;
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, Found, Header, LENGTH_BYTES, Mark};
 use crate::block::info::invalid;
 use crate::block::{BlockDevice, Result, WriteOptions};
@@ -20,6 +21,7 @@ pub(super) struct Area<D> {
     /// A write that is torn can spoil any of its pages, and no other.
     pub(super) page_bytes: usize,
     pub(super) ring_pages: u64,
+    _claim: Claim,
 }
 
 /// A batch that has passed its checksums.
@@ -52,6 +54,7 @@ impl<D: BlockDevice> Area<D> {
             offset: range.start,
             page_bytes: page as usize,
             ring_pages: len / page - HEADER_PAGES,
+            _claim: Claim::new(info.id, range)?,
         })
     }
 

@@ -1,6 +1,7 @@
 //! A journal on any device. `docs/journal.md` is its manual, and gives its format.
 
 mod area;
+mod claim;
 mod commit;
 mod format;
 mod recovery;
@@ -28,8 +29,9 @@ const CANCEL_POLL: Duration = Duration::from_millis(50);
 /// and concurrent appends share a flush.
 ///
 /// After a crash it has every record whose [`append`](Self::append) had succeeded and that was not
-/// trimmed, and perhaps some of those that were under way, without a gap. Dropping it is like a crash.
-/// Nothing else may write to its range, and that includes a second `Journal`.
+/// trimmed, and perhaps some of those that were under way, without a gap. Dropping it is like a crash,
+/// and [`close`](Self::close) is a clean stop. Nothing else may write to its range. A second `Journal` of this
+/// process is refused with `Busy`.
 ///
 /// If the device fails a write or a flush, the journal stops: that call and all later changes fail, until
 /// it is opened again. Every method may park.
@@ -217,9 +219,6 @@ impl<D: BlockDevice> Journal<D> {
     /// Drops the records before number `first_kept` for good, and frees their space. Whatever they describe
     /// must be durable elsewhere by then. It costs two flushes.
     ///
-    /// It also notes where the journal ends, so that damage to the last records is reported and not taken for a
-    /// torn tail. `trim(0)` does only that.
-    ///
     /// # Errors
     /// `InvalidInput` if a record that is not durable would be dropped. The error that has stopped the journal.
     pub fn trim(&self, first_kept: u64) -> Result<()> {
@@ -253,6 +252,17 @@ impl<D: BlockDevice> Journal<D> {
         state.batches.drain(..freed);
         self.resized.notify_all();
         Ok(())
+    }
+
+    /// Makes the submitted records durable, and notes where the journal ends. Damage to the last of them is then
+    /// reported, and not taken for a torn tail.
+    ///
+    /// # Errors
+    /// The error that has stopped the journal.
+    pub fn close(self) -> Result<()> {
+        let last = self.state.lock().next_record.checked_sub(1);
+        last.map_or(Ok(()), |last| self.wait_until_durable(last))?;
+        self.trim(0)
     }
 
     /// Parks until at least half of the journal is used by durable records, so that it is time for a

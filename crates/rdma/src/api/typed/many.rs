@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rmi_runtime::raw::waiting::{Wait, is_cancelled, now, wait_any, watched_token};
+use rmi_runtime::raw::waiting::{Wait, doing, is_cancelled, now, wait_any, watched_token};
 use rmi_sync::raw::Operation;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -102,16 +102,21 @@ impl<R: DeserializeOwned, E: DeserializeOwned> Replies<R, E> {
     #[track_caller]
     fn wait_for_any(&self, deadline: Option<Instant>) {
         let token = watched_token();
-        wait_any(
-            self.0.len() + 1,
-            &Wait::new(&"rdma replies").until(deadline),
-            |enrolment| {
+        let wait = Wait::new(&"rdma replies").until(deadline);
+        let describe = |f: &mut fmt::Formatter<'_>| {
+            self.calls().enumerate().try_for_each(|(position, it)| {
+                f.write_str(if position > 0 { " and " } else { "" })?;
+                it.call.describe(f)
+            })
+        };
+        doing(describe, || {
+            wait_any(self.0.len() + 1, &wait, |enrolment| {
                 self.calls().all(|call| call.enrol(enrolment, 0, true))
                     && token
                         .as_ref()
                         .is_none_or(|token| token.enrol(enrolment, 1, false))
-            },
-        );
+            })
+        });
     }
 }
 

@@ -14,7 +14,7 @@ use super::envelope::{
 };
 use super::{Identity, Service};
 use crate::api::{Node, Options};
-use crate::shared::{Message, Peer, Reply, Share};
+use crate::shared::{Message, Method, Peer, Reply, Share};
 use crate::types::{Error, RemoteBuf, Result, check_may_wait};
 
 /// What a handler knows of its call beside the request. No method parks.
@@ -95,9 +95,11 @@ impl Node {
         handler: impl Fn(Q, &mut Context<'_>) -> Result<R, E> + Send + Sync + 'static,
     ) -> Result<()> {
         let identity = service.identity;
-        self.add_handler(class, identity.tag, move |message, deadline| {
-            handle(identity, &message, deadline, &handler)
-        })
+        self.add_handler(
+            class,
+            Method(Some(identity.name), identity.tag),
+            move |message, deadline| handle(identity, &message, deadline, &handler),
+        )
     }
 }
 

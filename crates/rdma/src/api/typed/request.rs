@@ -215,6 +215,7 @@ impl<'a, Q: Serialize, R: DeserializeOwned, E: DeserializeOwned> Request<'a, Q, 
             .for_each(|segment| bytes.extend_from_slice(segment));
         let call = OutgoingCall {
             bytes,
+            name: Some(identity.name),
             shard: self.shard,
             is_cancellable: true,
             kept,

@@ -30,7 +30,7 @@ pub struct Create {
     region_size: Option<u64>,
 }
 
-fn size(text: &str) -> Result<u64, parse_size::Error> {
+pub fn size(text: &str) -> Result<u64, parse_size::Error> {
     parse_size::Config::new().with_binary().parse_size(text)
 }
 

@@ -1,5 +1,6 @@
 //! Starting a node, from the command line or from an RPC call.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,6 +44,9 @@ pub struct Options {
     /// A request fails when it has waited this long for an owner [default: 30]
     #[arg(long, value_name = "SECONDS")]
     patience: Option<f64>,
+    /// Copy at most this much a second when catching the other node up [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = rate)]
+    catch_up_rate: Option<NonZeroU64>,
     /// Take the operator's commands on this socket [default: DISK.sock]
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
@@ -54,6 +58,7 @@ impl Options {
         settings.timeout = seconds("timeout", self.timeout)?.unwrap_or(settings.timeout);
         settings.request_timeout =
             seconds("patience", self.patience)?.unwrap_or(settings.request_timeout);
+        settings.catch_up_rate = self.catch_up_rate;
         let has_port = self
             .peer
             .rsplit_once(':')
@@ -97,6 +102,10 @@ impl Options {
         control.serve(&mirror)?;
         Ok(mirror)
     }
+}
+
+fn rate(text: &str) -> Result<NonZeroU64> {
+    NonZeroU64::new(crate::image::size(text)?).context("write more than 0, or leave the option out")
 }
 
 /// Drops what an editor may put around a key that is text.

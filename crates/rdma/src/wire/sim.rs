@@ -1,8 +1,6 @@
 //! The simulator's transport: the tcp transport's frames and windows, on a simulated network.
 #![allow(unsafe_code)]
 
-pub(crate) mod network;
-
 use std::cell::RefCell;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;

@@ -1,15 +1,14 @@
 //! `rmi serve`.
 
-mod exports;
-
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use clap::{ArgGroup, Args};
-use exports::Exports;
 use rmi::block::{BlockDevice, FileDevice, MemoryDevice, Throttled};
+use rmi::exports::{ExportOptions, PrepareError};
+use rmi::metrics::Endpoint;
 use rmi::signal::{Signal, Signals};
 use rmi::sync::RateLimiter;
 use rustix::process::{Resource, getrlimit};
@@ -25,11 +24,11 @@ Examples:
   rmi serve --file /dev/sdb --read-only --direct
   rmi serve --file disk.img --allow-user libvirt-qemu
   rmi serve --file disk.img --vhost-user /run/disk.sock
-  rmi serve --file disk.img --ublk
+  rmi serve --file disk.img --ublk --metrics 9100
   rmi serve --file disk.img --nbd 0.0.0.0:10809 --tls-certificates /etc/pki/rmi
 
 --nbd, --vhost-user and --ublk combine. It prints a line for each: the URI for clients, as in
-`qemu-img info nbd://127.0.0.1:10809`, the socket for QEMU, and the /dev/ublkbN.
+`qemu-img info nbd://127.0.0.1:10809`, the socket for QEMU, the /dev/ublkbN, and the URL of --metrics.
 On SIGTERM, SIGINT or SIGHUP it finishes the requests in flight, flushes and exits. A second signal
 ends it at once. By default only this user and root may connect, and only from this machine.";
 
@@ -53,7 +52,7 @@ pub struct Serve {
     #[arg(long, conflicts_with = "memory")]
     raw: bool,
     #[command(flatten)]
-    exports: Exports,
+    exports: ExportOptions,
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
@@ -69,6 +68,9 @@ pub struct Serve {
     /// Read and write at most this much a second, over all clients
     #[arg(long, value_name = "SIZE", value_parser = bandwidth)]
     max_bandwidth: Option<u64>,
+    /// Serve figures for Prometheus on HOST:PORT, or a PORT of 127.0.0.1, to anyone who can connect
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<String>,
     /// CPUs to run on, such as 0-1 or 0x3 [default: all allowed]
     #[arg(long, value_name = "LIST", value_parser = values::cores)]
     cores: Option<Cores>,
@@ -93,11 +95,11 @@ fn bandwidth(text: &str) -> Result<u64, String> {
 }
 
 /// A server that could not hold the longest request, and some short ones, should not start.
-fn check_spare_memory() -> Result<(), Failure> {
+fn check_spare_memory() -> io::Result<()> {
     let mut probe = Vec::<u8>::new();
     let outcome = probe.try_reserve_exact(LEAST_SPARE_BYTES);
     std::hint::black_box(probe);
-    outcome.map_err(|_| with_memory_limit(failed("too little memory is left for requests")))
+    outcome.map_err(|_| io::Error::other("too little memory is left for requests"))
 }
 
 /// The kernel's errors do not say that a limit is their cause.
@@ -117,6 +119,7 @@ struct Serving {
     uri: Option<String>,
     vhost_user: Option<String>,
     ublk: Option<String>,
+    metrics: Option<String>,
     size: u64,
     block_size: u32,
     read_only: bool,
@@ -125,7 +128,7 @@ struct Serving {
 
 impl fmt::Display for Serving {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let places = [&self.uri, &self.vhost_user, &self.ublk]
+        let places = [&self.uri, &self.vhost_user, &self.ublk, &self.metrics]
             .into_iter()
             .flatten();
         f.write_str(&Vec::from_iter(places.map(String::as_str)).join("\n"))
@@ -155,7 +158,7 @@ impl Serve {
     }
 
     fn serve(&self) -> Result<(), Failure> {
-        check_spare_memory()?;
+        check_spare_memory().map_err(|error| with_memory_limit(failed(error)))?;
         // Signals are caught before the URI invites them, and a bad address leaves no new file.
         let hangup = Some(Signal::Hangup).filter(|hangup| !hangup.is_ignored());
         let signals = [Signal::Interrupt, Signal::Terminate]
@@ -170,19 +173,21 @@ impl Serve {
                 "--vhost-user and --ublk need a multiple of 512 bytes, not {size}"
             )));
         }
-        let setup = self.exports.prepare()?;
+        let start = |address| Endpoint::start(&rmi::Handle::current(), address);
+        let metrics = self
+            .metrics
+            .as_ref()
+            .map(start)
+            .transpose()
+            .map_err(failed)?;
+        let exports = self.exports.prepare().map_err(|error| match error {
+            PrepareError::Usage(message) => Failure::Usage(message),
+            error => failed(error),
+        })?;
         let device = self.capped(self.open()?);
-        let not_started = |error| with_memory_limit(failed(error));
-        let mut servers = self
-            .exports
-            .listen(setup, &device, self.read_only)
-            .map_err(not_started)?;
-        check_spare_memory()?;
         let info = device.info();
-        servers.ublk = self
-            .exports
-            .attach(device, self.read_only)
-            .map_err(not_started)?;
+        let servers = (exports.read_only(self.read_only)).start_if(device, check_spare_memory);
+        let servers = servers.map_err(|error| with_memory_limit(failed(error)))?;
         let text = |path: &Path| path.display().to_string();
         let serving = Serving {
             uri: servers.nbd.as_ref().map(|server| server.uri("")),
@@ -191,6 +196,7 @@ impl Serve {
                 .as_ref()
                 .map(|server| text(server.path())),
             ublk: servers.ublk.as_ref().map(|server| text(server.path())),
+            metrics: metrics.as_ref().map(Endpoint::url),
             size: info.size,
             block_size: info.block_size,
             read_only: self.read_only,
