@@ -48,6 +48,11 @@ fn check_replay(journal: &Journal<Disk>, told: &Mutex<Told>) -> rmi::block::Resu
     for record in found {
         let tag = u64::from_le_bytes(record.bytes[..8].try_into().unwrap());
         assert!(record.bytes == content(tag));
+        let is_twin = |(&number, &known): (&u64, &u64)| known == tag && number != record.number;
+        assert!(
+            !told.durable.iter().any(is_twin),
+            "an old record came back with a new number"
+        );
         match told.durable.insert(record.number, tag) {
             Some(known) => assert_eq!(tag, known, "a record was replaced"),
             None => assert!(tag > told.settled, "a dropped record came back"),
