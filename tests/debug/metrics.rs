@@ -90,7 +90,7 @@ fn own_metrics_add_up_over_reactors_and_os_threads() {
         let hits = || Metric::new("hits_total", "Hits.").label("volume", "a");
         let (counter, same) = (
             hits().counter(runtime).unwrap(),
-            hits().counter(runtime).unwrap(),
+            hits().label("empty", "").counter(runtime).unwrap(),
         );
         let depth = Metric::new("depth", "Depth.").gauge(runtime).unwrap();
         let sizes = Metric::new("size_bytes", "Sizes.")

@@ -197,8 +197,10 @@ fn what_is_not_simulated_is_refused() {
         &["only inside a simulation"],
     );
     let machine = Simulation::new().run(0, || {
-        let (near, _far) = rmi::net::UnixDatagram::pair().unwrap();
-        assert_mentions(near.recv(&mut [0]).unwrap_err(), &["simulation"]);
+        assert_mentions(
+            rmi::net::UnixDatagram::bind("socket").unwrap_err(),
+            &["simulation"],
+        );
         assert_mentions(
             rmi::Handle::current().metrics().unwrap_err(),
             &["simulation"],

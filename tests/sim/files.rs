@@ -60,6 +60,13 @@ fn a_new_name_lasts_only_once_its_folder_is_synced() {
         outcomes(in_a_new_folder, || text("d/e/a")),
         ["absent", "one"]
     );
+    let moved = || {
+        fs::create_dir_all("d")
+            .and(store("d/a", "one"))
+            .and(fs::rename("d", "e"))
+            .and(sync("."))
+    };
+    assert_eq!(outcomes(moved, || text("e/a")), ["absent", "one"]);
     let removed = || store("a", "one").and(sync("/")).and(fs::remove_file("a"));
     assert_eq!(outcomes(removed, || text("a")), ["absent", "one"]);
 }
@@ -112,6 +119,16 @@ fn unsynced_writes_are_lost_kept_or_torn_between_sectors() {
         [2, 2, 1],
     ];
     assert_eq!(outcomes(act, look), expected);
+    let forced = || {
+        let mut file = File::options()
+            .write(true)
+            .create(true)
+            .mode(0o444)
+            .custom_flags(libc::O_DSYNC)
+            .open("a")?;
+        sync(".").and(file.write_all(b"new"))
+    };
+    assert_eq!(outcomes(forced, || text("a")), ["new"]);
     let emptied = || {
         store("a", "old")
             .and(sync("."))

@@ -100,7 +100,7 @@ fn a_writer_waits_for_its_reader_and_learns_that_it_has_gone() {
         );
         let writer = rmi::spawn(move || near.write_all(&[0]).unwrap_err().kind());
         rmi::sleep(SECOND / 2);
-        drop(far);
+        far.shutdown(Shutdown::Both).unwrap();
         assert_eq!(writer.join().unwrap(), ErrorKind::BrokenPipe);
     });
 }

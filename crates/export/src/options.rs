@@ -126,6 +126,61 @@ impl ExportOptions {
         })
     }
 
+    /// Arguments that give these options to a process with another current folder. Never parks.
+    ///
+    /// # Errors
+    /// If the current folder is gone, or a path is not UTF-8.
+    pub fn to_arguments(&self) -> io::Result<Vec<String>> {
+        let absolute = |path: &PathBuf| {
+            let not_text = |_| {
+                io::Error::new(
+                    io::ErrorKind::InvalidInput,
+                    format!("{path:?} is not UTF-8"),
+                )
+            };
+            std::path::absolute(path)?
+                .into_os_string()
+                .into_string()
+                .map_err(not_text)
+        };
+        let nbd = match &self.nbd {
+            Some(Address::Unix(path)) => Some(format!("unix:{}", absolute(path)?)),
+            other => other.as_ref().map(Address::to_string),
+        };
+        let valued = [
+            ("nbd", nbd),
+            (
+                "vhost-user",
+                self.vhost_user.as_ref().map(absolute).transpose()?,
+            ),
+            (
+                "tls-certificates",
+                self.tls_certificates.as_ref().map(absolute).transpose()?,
+            ),
+            ("serial", self.serial.clone()),
+        ];
+        let users = self
+            .allow_user
+            .iter()
+            .map(|&user| ("allow-user", Some(u32::from(user).to_string())));
+        let valued = valued
+            .into_iter()
+            .chain(users)
+            .filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
+        let flags = [
+            ("--ublk", self.ublk),
+            ("--allow-unauthenticated", self.allow_unauthenticated),
+        ];
+        Ok(valued
+            .chain(
+                flags
+                    .into_iter()
+                    .filter(|it| it.1)
+                    .map(|it| it.0.to_owned()),
+            )
+            .collect())
+    }
+
     fn prepare_nbd(&self) -> Result<Option<(Listener, Option<Tls>)>, PrepareError> {
         let usage = |message: &str| Err(PrepareError::Usage(message.to_owned()));
         let default =

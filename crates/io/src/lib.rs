@@ -48,8 +48,8 @@ pub mod raw {
     /// The network and the files of a simulation.
     pub mod simulated {
         pub use crate::simulated::{
-            CrashHook, Files, FilesOfMachines, Listener, Network, Stream, at_crash, file_number,
-            host_path,
+            CrashHook, Files, FilesOfMachines, Listener, Network, ROOT_NAME, Stream, at_crash,
+            file_number, host_path,
         };
     }
 }

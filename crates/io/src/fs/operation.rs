@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::ring::Ring;
 use super::{batch, helpers, simulated};
 use crate::deadline::check_cancellation;
-use crate::simulated::files::has_own_files;
+use crate::simulated::files::{has_own_files, shown};
 
 /// The most segments in one call.
 pub(super) const MOST_SLICES: usize = libc::UIO_MAXIOV as usize;
@@ -91,7 +91,7 @@ impl Operation<'_, '_> {
         let what = self.described();
         let describe = |f: &mut fmt::Formatter<'_>| {
             let path = std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd()));
-            write!(f, "{what} the file {:?}", path.unwrap_or_default())
+            write!(f, "{what} the file {:?}", shown(path.unwrap_or_default()))
         };
         loop {
             let outcome = doing(describe, || {

@@ -24,30 +24,44 @@ pub(super) fn call(
     operation: &mut Operation<'_, '_>,
     deadline: Option<Instant>,
 ) -> io::Result<usize> {
-    request(|files| {
-        match *operation {
-            Operation::SyncAll | Operation::SyncData => return files.sync(fd).map(|()| 0),
-            Operation::Write(slices, Some(offset)) => {
-                let appends = rustix::fs::fcntl_getfl(fd)?.contains(OFlags::APPEND);
-                let start = if appends {
-                    rustix::fs::fstat(fd)?.st_size as u64
-                } else {
-                    offset
-                };
-                let len: u64 = slices.iter().map(|it| it.len() as u64).sum();
-                files.before_change(fd, start..start.saturating_add(len), true)?;
-            }
-            Operation::Allocate { mode, offset, len } => {
-                let zeroed = if mode == FallocateFlags::empty() {
-                    0
-                } else {
-                    len
-                };
-                files.before_change(fd, offset..offset.saturating_add(zeroed), false)?;
-            }
-            Operation::Read(..) | Operation::Write(_, None) => {}
+    request(|files| match *operation {
+        Operation::SyncAll | Operation::SyncData => files.sync(fd).map(|()| 0),
+        Operation::Write(slices, Some(offset)) => {
+            let (flags, size) = (
+                rustix::fs::fcntl_getfl(fd)?,
+                rustix::fs::fstat(fd)?.st_size as u64,
+            );
+            let start = if flags.contains(OFlags::APPEND) {
+                size
+            } else {
+                offset
+            };
+            let len: u64 = slices.iter().map(|it| it.len() as u64).sum();
+            files.before_change(fd, start..start.saturating_add(len), true)?;
+            let written = helpers::call(fd, operation, deadline)?;
+            // Each of the two flags has this bit.
+            let is_synced = flags.bits() & libc::O_DSYNC as u32 != 0;
+            is_synced
+                .then(|| files.sync(fd))
+                .transpose()
+                .map(|_| written)
         }
-        helpers::call(fd, operation, deadline)
+        Operation::Allocate { mode, offset, len } => {
+            let zeroes = !mode.is_empty();
+            files.before_change(
+                fd,
+                offset..offset.saturating_add(if zeroes { len } else { 0 }),
+                false,
+            )?;
+            // Not every host can zero a range, and a seed must do the same on all.
+            let mode = if zeroes {
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE
+            } else {
+                mode
+            };
+            helpers::call(fd, &mut Operation::Allocate { mode, offset, len }, deadline)
+        }
+        Operation::Read(..) | Operation::Write(_, None) => helpers::call(fd, operation, deadline),
     })
 }
 

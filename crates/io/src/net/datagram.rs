@@ -19,19 +19,33 @@ pub struct UnixDatagram(Source<net::UnixDatagram>);
 socket_methods!(UnixDatagram, net::UnixDatagram, SocketAddr);
 connection_methods!(UnixDatagram, SocketAddr);
 
+/// A real one would reach the host's sockets, and leave its file there.
+fn refuse_in_a_simulation() -> io::Result<()> {
+    match rmi_runtime::raw::simulation::is_simulated() {
+        true => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "a simulation has no datagrams",
+        )),
+        false => Ok(()),
+    }
+}
+
 impl UnixDatagram {
     /// A socket at `path`, which must not exist. Never parks.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<Self> {
+        refuse_in_a_simulation()?;
         Ok(Self(Source::new(net::UnixDatagram::bind(path)?)?))
     }
 
     /// A socket without an address. Never parks.
     pub fn unbound() -> io::Result<Self> {
+        refuse_in_a_simulation()?;
         Ok(Self(Source::new(net::UnixDatagram::unbound()?)?))
     }
 
     /// Two sockets that are connected to each other. Never parks.
     pub fn pair() -> io::Result<(Self, Self)> {
+        refuse_in_a_simulation()?;
         let (one, other) = net::UnixDatagram::pair()?;
         Ok((Self(Source::new(one)?), Self(Source::new(other)?)))
     }

@@ -369,7 +369,8 @@ impl Stream {
             .fetch_or(how != Shutdown::Write, Relaxed);
         match how {
             Shutdown::Read => self.bell().ring(),
-            Shutdown::Write | Shutdown::Both => self.outgoing.finish(End::Shutdown),
+            Shutdown::Write => self.outgoing.finish(End::Shutdown),
+            Shutdown::Both => self.outgoing.finish(End::Closed),
         }
     }
 }

@@ -111,6 +111,18 @@ pub fn host_path(path: &Path) -> io::Result<Cow<'_, Path>> {
     }
 }
 
+/// The name of the host's folder that holds a machine's files.
+pub const ROOT_NAME: &str = "root of a simulated machine";
+
+/// The reverse of [`host_path`], for any machine.
+pub(crate) fn shown(path: PathBuf) -> PathBuf {
+    let root = path.ancestors().find(|it| it.ends_with(ROOT_NAME));
+    let inside = root
+        .and_then(|root| path.strip_prefix(root).ok())
+        .map(|it| Path::new("/").join(it));
+    inside.unwrap_or(path)
+}
+
 /// Has a crash of the caller's machine call `hook`. `None` outside a simulation.
 pub fn at_crash(hook: impl Fn() + Send + Sync + 'static) -> Option<CrashHook> {
     let (all, hook) = (local::<FilesOfMachines>()?, Arc::new(hook) as CrashHook);

@@ -8,7 +8,7 @@ pub(crate) mod socket;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use connection::Stream;
-pub use files::{CrashHook, Files, FilesOfMachines, at_crash, file_number, host_path};
+pub use files::{CrashHook, Files, FilesOfMachines, ROOT_NAME, at_crash, file_number, host_path};
 pub use network::{Listener, Network};
 
 /// A simulation has one OS thread, and never switches while it holds one of these.

@@ -153,10 +153,12 @@ impl Metric {
         })
     }
 
-    fn register(self, runtime: &Handle, kind: Kind) -> Result<Arc<Series>, Error> {
+    fn register(mut self, runtime: &Handle, kind: Kind) -> Result<Arc<Series>, Error> {
         if let Some(problem) = self.problem(&kind) {
             return Err(self.invalid(problem));
         }
+        // Prometheus takes an empty label for none.
+        self.labels.retain(|_, value| !value.is_empty());
         let words = match &kind {
             Kind::Histogram(bounds) => bounds.len() + 2,
             Kind::Counter | Kind::Gauge => 1,

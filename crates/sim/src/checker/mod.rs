@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use history::{History, Kind, Tick, stamp};
-use rmi_block::block::{BlockDevice, Info, Result, WriteOptions, ZeroOptions};
+use rmi_block::block::{BlockDevice, Durability, Info, Result, WriteOptions, ZeroOptions};
 use rmi_runtime::raw::simulation::machine;
 use rmi_runtime::{CancelToken, now};
 
@@ -204,10 +204,14 @@ impl Checker {
             _ => (Kind::Write, random(0..4) == 0),
         };
         let (time, (offset, len)) = (now() - self.began, layout.offset_and_len(&sectors));
-        let number =
-            self.records()
-                .history
-                .begin_change((kind, fua), sectors.clone(), machine(), time);
+        let is_durable =
+            fua || kind != Kind::Discard && device.info().durability == Durability::OnWrite;
+        let number = self.records().history.begin_change(
+            (kind, is_durable),
+            sectors.clone(),
+            machine(),
+            time,
+        );
         let outcome = match kind {
             Kind::Discard => device.discard(offset, len),
             Kind::WriteZeroes => {

@@ -1,11 +1,11 @@
 //! What one file has held since its last sync.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{SeekFrom, seek};
@@ -31,8 +31,13 @@ impl Contents {
         if !fs::read_link(&link)?.starts_with(folder.canonicalize()?) {
             return Ok(None);
         }
+        // A file that is open for writing need not allow another to open it so.
+        let mode = fs::metadata(&link)?.permissions();
+        fs::set_permissions(&link, Permissions::from_mode(0o600))?;
+        let file = File::options().read(true).write(true).open(&link);
+        fs::set_permissions(&link, mode)?;
         Ok(Some(Self {
-            file: File::options().read(true).write(true).open(link)?,
+            file: file?,
             sizes: Vec::new(),
             sectors: BTreeMap::new(),
         }))

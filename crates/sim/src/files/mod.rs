@@ -12,7 +12,7 @@ use std::{fs, io};
 
 use contents::Contents;
 use names::Names;
-use rmi_io::raw::simulated::Files;
+use rmi_io::raw::simulated::{Files, ROOT_NAME};
 use rmi_runtime::raw::simulation::random_below;
 use rustix::fs::FileType;
 use tempfile::TempDir;
@@ -64,7 +64,7 @@ impl MachineFiles {
     fn folder(&self) -> io::Result<&Path> {
         if self.folder.get().is_none() {
             let folder = TempDir::with_prefix("rmi-simulation-")?;
-            fs::create_dir(folder.path().join("root"))?;
+            fs::create_dir(folder.path().join(ROOT_NAME))?;
             self.folder.get_or_init(|| folder);
         }
         Ok(self.folder.get().expect("it has been made").path())
@@ -74,7 +74,7 @@ impl MachineFiles {
 impl Files for MachineFiles {
     /// A machine has the host's folders, and none of its files.
     fn locate(&self, path: &Path) -> io::Result<PathBuf> {
-        let root = self.folder()?.join("root");
+        let root = self.folder()?.join(ROOT_NAME);
         let inside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
         let mut borrowed = self.borrowed.borrow_mut();
         for folder in Vec::from_iter(path.ancestors()).into_iter().rev() {

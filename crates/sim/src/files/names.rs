@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -83,7 +83,18 @@ impl Names {
 
 impl Change {
     /// A later change that is durable may have moved what this one made. It is then kept.
-    fn undo(self) -> io::Result<()> {
+    fn undo(mut self) -> io::Result<()> {
+        // The folder itself may have been moved.
+        let folder = fs::read_link(format!("/proc/self/fd/{}", self.folder.1.as_raw_fd()))?;
+        let before = self.path.parent().map(Path::to_owned);
+        for path in self.moved_from.iter_mut().chain([&mut self.path]) {
+            if let Some(name) = path
+                .file_name()
+                .filter(|_| path.parent() == before.as_deref())
+            {
+                *path = folder.join(name);
+            }
+        }
         let inode = |it: fs::Metadata| (it.dev(), it.ino());
         let parent = self.path.parent().and_then(|it| it.metadata().ok());
         if parent.map(inode) != Some(self.folder.0) {

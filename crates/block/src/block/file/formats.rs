@@ -31,6 +31,11 @@ const MIRROR: Format = Format {
     remedy: "serve it with `mirror`",
 };
 
+const ARRAY: Format = Format {
+    name: "one disk of an array",
+    remedy: "serve it with `array`",
+};
+
 /// Each with its offset. File systems, partition tables and LUKS are what raw disks hold, so they
 /// do not belong here.
 const HEADERS: &[(usize, &[u8], Format)] = &[
@@ -65,6 +70,7 @@ const HEADERS: &[(usize, &[u8], Format)] = &[
     (0, b"\x89LZO\0\r\n\x1a\n", packed("compressed with lzop")),
     (0, b"LZIP\x01", packed("compressed with lzip")),
     (0, b"RMIMIROR", MIRROR),
+    (0, b"RMIARRAY", ARRAY),
 ];
 
 const FOOTERS: &[(usize, &[u8], Format)] = &[

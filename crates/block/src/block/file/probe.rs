@@ -38,7 +38,8 @@ pub(super) fn probe(mut file: &File) -> io::Result<Facts> {
         "file {file_system} {inode} {}",
         born.unwrap_or_default().as_nanos()
     );
-    let name = file_number(&name).map_or(name, |number| format!("simulated file {number}"));
+    let number = file_number(&name);
+    let name = number.map_or(name, |number| format!("simulated file {number}"));
     // Kernels before 6.1 do not say.
     let direct = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
     let sector = direct.map_or(0, |of| of.stx_dio_offset_align.max(of.stx_dio_mem_align));
@@ -46,7 +47,11 @@ pub(super) fn probe(mut file: &File) -> io::Result<Facts> {
         size: metadata.len(),
         id: DeviceId::from_name(name),
         is_raw: false,
-        sector: if sector == 0 { 4096 } else { sector },
+        sector: if sector == 0 || number.is_some() {
+            4096
+        } else {
+            sector
+        },
     })
 }
 

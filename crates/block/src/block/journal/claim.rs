@@ -8,7 +8,8 @@ use rmi_runtime::raw::simulation;
 
 use crate::block::{DeviceId, Error, ErrorKind, Result};
 
-type Place = (DeviceId, Range<u64>);
+/// A simulated machine, which is 0 in a real process; a device; and a range of that.
+type Place = ((usize, DeviceId), Range<u64>);
 
 /// The ranges that are in use. Each run of a simulation has its own.
 #[derive(Clone, Default)]
@@ -33,10 +34,9 @@ impl Claim {
             .as_deref()
             .unwrap_or(&OF_PROCESS)
             .clone();
-        let mut taken = claims.lock();
-        let overlaps = |(id, other): &Place| {
-            *id == device && other.start < range.end && range.start < other.end
-        };
+        let (mut taken, own) = (claims.lock(), (simulation::machine(), device));
+        let overlaps =
+            |(id, other): &Place| *id == own && other.start < range.end && range.start < other.end;
         if let Some(other) = taken.iter().find(|it| overlaps(it)) {
             let message = format!(
                 "another journal has the range {:?} of the device {device}; drop that first",
@@ -44,7 +44,7 @@ impl Claim {
             );
             return Err(Error::new(ErrorKind::Busy, message));
         }
-        let place = Arc::new((device, range));
+        let place = Arc::new((own, range));
         taken.push(Arc::clone(&place));
         drop(taken);
         let release = move || claims.lock().retain(|it| !Arc::ptr_eq(it, &place));

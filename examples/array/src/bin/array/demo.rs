@@ -1,0 +1,169 @@
+//! `array demo`: three nodes on loopback, each in a process of its own.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rmi::rdma::{Node, Transport};
+use rmi_array::{Layout, Order, Outcome, Remote};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::disk::{Format, Role};
+
+pub const FIRST_NODE: &str = "127.0.0.1:7101";
+
+#[derive(clap::Args)]
+#[group(id = "demo")]
+pub struct Options {
+    /// For the disks, the logs and the socket. A second run goes on with the same pool
+    #[arg(default_value = "array-demo")]
+    folder: PathBuf,
+    /// Of each new disk
+    #[arg(long, default_value = "1G", value_parser = rmi_values::size::<u64>)]
+    size: u64,
+    /// The first of the nodes' three ports
+    #[arg(long, default_value = "7101", value_parser = clap::value_parser!(u16).range(1..=65533))]
+    port: u16,
+}
+
+/// A node's process, which is stopped when this is dropped.
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.0.try_wait().is_ok_and(|status| status.is_none()) {
+            // It may have been paused, to try that out.
+            let _ = [Signal::TERM, Signal::CONT]
+                .map(|signal| kill_process(Pid::from_child(&self.0), signal));
+            drop(self.0.wait());
+        }
+    }
+}
+
+impl Options {
+    pub fn run(&self) -> Result<()> {
+        let folder = &self.folder;
+        std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)
+            .with_context(|| format!("could not make {}", folder.display()))?;
+        let addresses = [0, 1, 2].map(|number| format!("127.0.0.1:{}", self.port + number));
+        let signals = crate::daemon::stop_signals()?;
+        let mut nodes = (0..3)
+            .map(|number| self.start(number, &addresses))
+            .collect::<Result<Vec<_>>>()?;
+        let runtime = rmi::Runtime::new()?;
+        let client = Node::builder()
+            .transport(Transport::Tcp)
+            .build(runtime.handle())?;
+        let remote = Remote(client.peer(&addresses[0])?);
+
+        let socket = std::path::absolute(folder.join("demo.nbd"))?;
+        self.wait_for(&mut nodes, || {
+            Ok(remote.0.is_up() && remote.status()?.nodes.iter().all(|it| it.problem.is_none()))
+        })?;
+        if !matches!(remote.order(&Order::List)?, Outcome::Volumes(all) if all.iter().any(|it| it.name == "demo"))
+        {
+            remote.order(&Order::Create("demo".into(), 10 << 30))?;
+        }
+        self.wait_for(&mut nodes, || {
+            Ok(!remote.status()?.nodes[0].exports.is_empty() && socket.exists())
+        })?;
+
+        let (uri, pids) = (
+            format!("nbd+unix:///?socket={}", socket.display()),
+            Vec::from_iter(nodes.iter().map(|it| it.0.id())),
+        );
+        let program = std::env::args().next().unwrap_or_default();
+        let node = if addresses[0] == FIRST_NODE {
+            String::new()
+        } else {
+            format!("  export ARRAY_NODE={}\n", addresses[0])
+        };
+        crate::say(format_args!(
+            "A pool of three nodes is running in {}, with the volume `demo` of 10 GiB. In another terminal:\n\n{node}  \
+             qemu-io -f raw -c 'write -P 7 0 64M' {}\n  \
+             {program} status\n  \
+             {program} snapshot demo demo@first\n  \
+             kill -9 {}    # node 2; the volume goes on\n\n\
+             Ctrl-C stops the nodes. Their data stays in that folder.",
+            folder.display(),
+            shlex::try_quote(&uri)?,
+            pids[2],
+        ));
+        signals.wait()?;
+        // The node that exports goes first, while it still has the others.
+        nodes.into_iter().for_each(drop);
+        Ok(())
+    }
+
+    fn log_of(&self, number: usize) -> PathBuf {
+        self.folder.join(format!("node{number}.log"))
+    }
+
+    fn start(&self, number: usize, addresses: &[String]) -> Result<Process> {
+        let disk = format!("node{number}.img");
+        if !self.folder.join(&disk).exists() {
+            let role = Role {
+                pool: "demo".into(),
+                number,
+                of: 3,
+                layout: Layout::TwoPlusOne,
+                size: Some(self.size),
+                force: false,
+            };
+            Format {
+                disk: self.folder.join(&disk),
+                role,
+            }
+            .run()?;
+        }
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args([
+            "serve",
+            &disk,
+            "--transport",
+            "tcp",
+            "--nodes",
+            &addresses.join(","),
+        ]);
+        command.args((number == 0).then_some("--export=demo --nbd unix:demo.nbd"));
+        // In a group of its own, so that Ctrl-C reaches only this process, which stops the nodes in order.
+        command
+            .current_dir(&self.folder)
+            .env_remove("ARRAY_KEY_FILE")
+            .process_group(0);
+        Ok(Process(
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(std::fs::File::create(self.log_of(number))?)
+                .spawn()?,
+        ))
+    }
+
+    fn wait_for(&self, nodes: &mut [Process], is_met: impl Fn() -> Result<bool>) -> Result<()> {
+        for _ in 0..600 {
+            std::thread::sleep(Duration::from_millis(100));
+            if let Some(number) = nodes
+                .iter_mut()
+                .position(|it| !it.0.try_wait().is_ok_and(|status| status.is_none()))
+            {
+                bail!(
+                    "node {number} has stopped: {}",
+                    std::fs::read_to_string(self.log_of(number))?.trim()
+                );
+            } else if is_met()? {
+                return Ok(());
+            }
+        }
+        bail!(
+            "the pool has not come up; see the logs in {}",
+            self.folder.display()
+        )
+    }
+}

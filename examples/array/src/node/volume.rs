@@ -1,0 +1,187 @@
+//! A volume as its clients see it, on any node.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rmi::block::{
+    self, BlockDevice, Durability, Extent, ExtentKind, Info, WriteOptions, ZeroOptions,
+};
+use rmi::io::{Bufs, BufsMut, IoBuf};
+
+use super::services::{EXTENT, READ_VOLUME, WRITE_VOLUME};
+use super::{LONGEST_REQUEST, Owner, Shared};
+use crate::catalog::{Id, VolumeInfo};
+use crate::failure::{Failure, Result};
+use crate::pool::Change;
+use crate::shape::PAGE;
+
+/// One request zeroes at most this much, so that it ends well within its deadline.
+const LONGEST_ZEROING: u64 = 1 << 30;
+
+pub struct Opened {
+    pub id: Id,
+    pub name: String,
+    /// It grows when the node hears that the volume has.
+    pub size: AtomicU64,
+}
+
+/// A volume or a snapshot. A change is durable when it returns, so a flush has nothing to do.
+pub struct Volume {
+    shared: Arc<Shared>,
+    opened: Arc<Opened>,
+    info: Info,
+}
+
+impl Shared {
+    pub(super) fn open_volumes(&self) -> Vec<Arc<Opened>> {
+        let mut opened = self.opened.lock();
+        opened.retain(|it| it.strong_count() > 0);
+        opened.iter().filter_map(|it| it.upgrade()).collect()
+    }
+
+    pub(super) fn refresh_volumes(&self) {
+        let names = Vec::from_iter(self.open_volumes().iter().map(|it| it.name.clone()));
+        names
+            .iter()
+            .filter_map(|name| self.find(name).ok())
+            .for_each(|found| self.note_size(&found));
+    }
+
+    pub(super) fn note_size(&self, found: &VolumeInfo) {
+        for opened in self.open_volumes().iter().filter(|it| it.id == found.id) {
+            opened.size.fetch_max(found.size, Relaxed);
+        }
+    }
+}
+
+impl Volume {
+    pub(super) fn new(shared: &Arc<Shared>, found: &VolumeInfo) -> Result<Self> {
+        let opened = Arc::new(Opened {
+            id: found.id,
+            name: found.name.clone(),
+            size: found.size.into(),
+        });
+        shared.opened.lock().push(Arc::downgrade(&opened));
+        let info = Info::new(found.uuid.parse()?, found.size, 512)
+            .with_preferred_block_size(PAGE as u32)
+            .with_max_transfer(LONGEST_REQUEST)
+            .with_durability(Durability::OnWrite)
+            .with_read_only(found.is_snapshot);
+        Ok(Self {
+            shared: Arc::clone(shared),
+            opened,
+            info,
+        })
+    }
+
+    fn change(&self, bytes: std::ops::Range<u64>, data: Option<&[u8]>) -> block::Result<()> {
+        let (change, patience) = (
+            Change {
+                volume: self.opened.id,
+                bytes,
+            },
+            self.shared.cluster.settings.patience,
+        );
+        Ok(self.shared.submit(|ticket, owner| match owner {
+            Owner::Here(pool) => pool.write(ticket, &change, data),
+            Owner::There(peer) => {
+                let request = (ticket, change.clone());
+                Ok(WRITE_VOLUME
+                    .with(&request)
+                    .data(data.unwrap_or_default())
+                    .timeout(patience)
+                    .call(peer)?)
+            }
+        })?)
+    }
+}
+
+impl BlockDevice for Volume {
+    fn info(&self) -> Info {
+        self.info.with_size(self.opened.size.load(Relaxed))
+    }
+
+    fn read(&self, offset: u64, mut into: BufsMut<'_>) -> block::Result<()> {
+        let (id, len, patience) = (
+            self.opened.id,
+            into.len(),
+            self.shared.cluster.settings.patience,
+        );
+        self.info().check_read(offset, len)?;
+        let bytes = || offset..offset + len as u64;
+        Ok(self.shared.submit(|ticket, owner| match owner {
+            _ if len == 0 => Ok(()),
+            Owner::Here(pool) => pool
+                .read(ticket, id, bytes())
+                .map(|data| into.copy_from_slice(&data)),
+            Owner::There(peer) => match READ_VOLUME
+                .with(&(ticket, id, bytes()))
+                .timeout(patience)
+                .call_into(peer, into.reborrow())?
+            {
+                ((), got) if got == len => Ok(()),
+                _ => Err(Failure::NotNow("a reply has the wrong length".into())),
+            },
+        })?)
+    }
+
+    fn write(&self, offset: u64, from: Bufs<'_>, _: WriteOptions) -> block::Result<()> {
+        self.info().check_write(offset, from.len())?;
+        let bytes = offset..offset + from.len() as u64;
+        match from.as_slice() {
+            _ if from.is_empty() => Ok(()),
+            Some(data) => self.change(bytes, Some(data)),
+            None => self.change(bytes, Some(&IoBuf::from(from))),
+        }
+    }
+
+    fn flush(&self) -> block::Result<()> {
+        Ok(())
+    }
+
+    fn write_zeroes(&self, offset: u64, len: u64, _: ZeroOptions) -> block::Result<()> {
+        self.info().check_change(offset, len)?;
+        let mut starts = (offset..offset + len).step_by(LONGEST_ZEROING as usize);
+        starts.try_for_each(|start| {
+            self.change(start..(offset + len).min(start + LONGEST_ZEROING), None)
+        })
+    }
+
+    fn write_zeroes_quickly(
+        &self,
+        offset: u64,
+        len: u64,
+        options: ZeroOptions,
+    ) -> block::Result<()> {
+        self.write_zeroes(offset, len, options)
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> block::Result<()> {
+        self.write_zeroes(offset, len, ZeroOptions::new())
+    }
+
+    fn extent_at(&self, offset: u64, len: u64) -> block::Result<Extent> {
+        self.info().check_range(offset, len)?;
+        let (id, bytes, patience) = (
+            self.opened.id,
+            || offset..offset + len,
+            self.shared.cluster.settings.patience,
+        );
+        let (len, is_data) = self.shared.submit(|ticket, owner| match owner {
+            _ if len == 0 => Ok((0, true)),
+            Owner::Here(pool) => pool.extent(ticket, id, bytes()),
+            Owner::There(peer) => Ok(EXTENT
+                .with(&(ticket, id, bytes()))
+                .timeout(patience)
+                .call(peer)?),
+        })?;
+        Ok(Extent::new(
+            if is_data {
+                ExtentKind::Data
+            } else {
+                ExtentKind::Hole
+            },
+            len,
+        ))
+    }
+}
