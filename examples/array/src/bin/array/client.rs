@@ -91,9 +91,8 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> Result<()> {
         // Each reactor would make a link of its own.
-        let allowed = rustix::thread::sched_getaffinity(None)?;
         let runtime = rmi::Runtime::builder()
-            .cores((0..rustix::thread::CpuSet::MAX_CPU).find(|&it| allowed.is_set(it)))
+            .cores(crate::allowed_cpus()?.into_iter().take(1))
             .build()?;
         runtime.block_on(|| match self {
             Self::Status(to) => to.open()?.status(),

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use rmi::rdma::{Node, Transport};
 use rmi_array::{Layout, Order, Outcome, Remote};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::daemon::{LOCAL, Local};
 use crate::disk::{Format, Role};
 
 pub const FIRST_NODE: &str = "127.0.0.1:7101";
@@ -70,15 +71,17 @@ impl Options {
         {
             remote.order(&Order::Create("demo".into(), 10 << 30))?;
         }
-        self.wait_for(&mut nodes, || {
-            Ok(!remote.status()?.nodes[0].exports.is_empty() && socket.exists())
-        })?;
+        let export = Local::Export(vec![
+            "demo".into(),
+            format!("--nbd=unix:{}", socket.display()),
+        ]);
+        let uri = LOCAL
+            .call(&remote.0, &export)
+            .map_err(|error| anyhow!("{error}"))?
+            .concat();
 
-        let (uri, pids) = (
-            format!("nbd+unix:///?socket={}", socket.display()),
-            Vec::from_iter(nodes.iter().map(|it| it.0.id())),
-        );
         let program = std::env::args().next().unwrap_or_default();
+        let program = shlex::try_quote(&program)?;
         let node = if addresses[0] == FIRST_NODE {
             String::new()
         } else {
@@ -93,7 +96,7 @@ impl Options {
              Ctrl-C stops the nodes. Their data stays in that folder.",
             folder.display(),
             shlex::try_quote(&uri)?,
-            pids[2],
+            nodes[2].0.id(),
         ));
         signals.wait()?;
         // The node that exports goes first, while it still has the others.
@@ -131,7 +134,8 @@ impl Options {
             "--nodes",
             &addresses.join(","),
         ]);
-        command.args((number == 0).then_some("--export=demo --nbd unix:demo.nbd"));
+        let cpus = crate::allowed_cpus()?;
+        command.arg(format!("--cores={}", cpus[number.min(cpus.len() - 1)]));
         // In a group of its own, so that Ctrl-C reaches only this process, which stops the nodes in order.
         command
             .current_dir(&self.folder)
