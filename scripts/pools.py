@@ -134,7 +134,7 @@ def savings(cpus: list[int]) -> None:
     with pool_of(cpus, 1024 * MIB, 4096 * MIB) as pool:
         files = pool.folder / "files"
         subprocess.run(["mkdir", files], check=True)
-        for number, sources in enumerate([["/usr/sbin", "/usr/include"], [ROOT / "crates", ROOT / "docs"]]):
+        for number, sources in enumerate([[Path("/usr/sbin"), Path("/usr/include")], [ROOT / "crates", ROOT / "docs"]]):
             subprocess.run(["cp", "-a", *sources, files], check=True)
             subprocess.run(["/sbin/mkfs.ext4", "-q", "-d", files, pool.folder / f"{number}.ext4", "2G"], check=True, capture_output=True)
         both = pool.folder / "both"

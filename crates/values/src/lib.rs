@@ -85,7 +85,7 @@ fn scaled<N: TryFrom<u64>>(text: &str, base: u128) -> Result<N, &'static str> {
     const NOT_A_NUMBER: &str = "this is not a number";
     const TOO_LARGE: &str = "this is too large";
     let suffix = text.chars().last().map(|last| last.to_ascii_lowercase());
-    let (number, unit) = match suffix.and_then(|suffix| "kmgt".find(suffix)) {
+    let (number, unit) = match suffix.and_then(|suffix| "kmgtp".find(suffix)) {
         Some(power) => (text[..text.len() - 1].trim(), base.pow(power as u32 + 1)),
         None => (text, 1),
     };

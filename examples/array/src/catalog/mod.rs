@@ -38,7 +38,7 @@ const NAMES: Table<Id> = Table(3, PhantomData);
 const NODES: Table<[Id; FANOUT]> = Table(4, PhantomData);
 /// For a node that has several references: how many more than one.
 const SHARES: Table<u64> = Table(5, PhantomData);
-const BLOCKS: Table<Block> = Table(6, PhantomData);
+pub const BLOCKS: Table<Block> = Table(6, PhantomData);
 /// By the start of a block's hash.
 const INDEX: Table<Id> = Table(7, PhantomData);
 /// A stack of references that are to be released: a node, and its level.
@@ -132,6 +132,12 @@ impl<'a> Tx<'a> {
             Some(bytes) => decode(bytes)?,
             None => self.tree.get(table.key(number), self.loaded, decode)??,
         })
+    }
+
+    /// Records an entry again, with the value that it has.
+    pub fn repeat(&mut self, key: u64, value: &[u8]) -> Step<()> {
+        self.changes.insert(key, value.into());
+        Ok(())
     }
 
     /// For an entry that another refers to.

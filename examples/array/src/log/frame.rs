@@ -13,7 +13,7 @@ use crc32c::{crc32c, crc32c_append};
 use super::root::{Pointer, Position, Stripe};
 use crate::shape::PAGE;
 
-const MOST_PAGES: usize = 256;
+pub const MOST_PAGES: usize = 256;
 
 // The header is made of 32-bit words. The first is the checksum of the rest of its page.
 const ITEM_BYTES: usize = 1;

@@ -90,6 +90,8 @@ impl Log {
         published: &mut Published,
         change: impl FnOnce(&mut Root),
     ) -> Result<()> {
+        // Only a term's last root may reach too few nodes.
+        self.members.check_term()?;
         let mut root = self.root();
         let before = Vec::from_iter(root.segments.values().map(|it| Arc::clone(&it.stripe)));
         change(&mut root);
@@ -228,7 +230,7 @@ impl Log {
         };
         root.segments.insert(number, segment);
         root.next_segment += 1;
-        if kind == Kind::Blocks {
+        if kind == Kind::Blocks && !root.holds_open {
             root.open = Some(number);
         }
         drop(root);

@@ -119,6 +119,24 @@ impl Log {
             into.copy_from_slice(item);
             return Ok(());
         }
+        // The frame's header may be all that is lost.
+        let parity = self.shape().layout.parity() as u32;
+        for left_out in (1u32..1 << stripe.places.len()).filter(|it| it.count_ones() <= parity) {
+            let nodes = stripe
+                .nodes()
+                .iter()
+                .enumerate()
+                .filter(|(bit, _)| left_out >> bit & 1 == 1);
+            let item = self.read_unchecked(
+                stripe,
+                nodes.map(|it| it.1).collect(),
+                pointer.offset..pointer.end(),
+            );
+            if pointer.is_to(&item.bytes) {
+                into.copy_from_slice(&item.bytes);
+                return Ok(());
+            }
+        }
         let silent = stripe.nodes().without(scan.heard);
         if silent.iter().any(|node| attached.has(node)) {
             return Err(Failure::NotNow("a node was lost during the read".into()));

@@ -83,6 +83,9 @@ pub struct Root {
     pub next_segment: u64,
     /// The segment of blocks that may have frames beyond its known rows.
     pub open: Option<u64>,
+    /// Set while new segments are not to take that one's place, since they hold a copy of its last frame.
+    #[serde(skip)]
+    pub holds_open: bool,
     pub tree: Option<Pointer>,
     /// The tree has every change of the frames before this.
     pub log_start: Position,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::frame::MOST_PAGES;
 use super::{Frame, Log, Stripe, parity, shards_of};
 use crate::failure::Result;
 use crate::members::{Nodes, Pages};
@@ -23,6 +24,8 @@ pub struct Scan<'a> {
     looks_for_repairs: bool,
     /// The nodes that have answered every read.
     pub heard: Nodes,
+    /// Those whose wrong pages it has not been able to rewrite.
+    pub unrepaired: Nodes,
     /// The bytes that it has read from each of them.
     pub bytes_read: u64,
 }
@@ -42,6 +45,7 @@ impl<'a> Scan<'a> {
             repairs: BTreeMap::new(),
             looks_for_repairs: true,
             heard,
+            unrepaired: Nodes::default(),
             bytes_read: 0,
         }
     }
@@ -85,6 +89,23 @@ impl<'a> Scan<'a> {
             }
         }
         Ok(Some(frame))
+    }
+
+    /// Whether a frame starts soon after `row`, which shows that the one at `row` was finished. It repairs nothing.
+    pub fn has_frame_after(&self, row: u64) -> Result<bool> {
+        let (stripe, most) = (&self.stripe, self.log.shape().rows());
+        let mut ahead = Self::new(self.log, Arc::clone(stripe), Self::LONG_STEP).without_repairs();
+        for row in row + 1..most.min(row + 1 + (MOST_PAGES / stripe.data) as u64) {
+            if ahead
+                .solve(row..row + 1, |content| {
+                    Frame::begin(stripe, row, content).is_some()
+                })?
+                .is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The content of the first of `rows`, which are all going to be needed. Notes its pages that are wrong.
@@ -146,14 +167,7 @@ impl<'a> Scan<'a> {
         self.repairs.len() as u64 >= Self::LONG_STEP
     }
 
-    pub fn nodes_to_repair(&self) -> Nodes {
-        self.repairs
-            .keys()
-            .map(|(shard, _)| self.stripe.places[*shard].0)
-            .collect()
-    }
-
-    /// Rewrites the wrong pages that it has found so far.
+    /// Rewrites the wrong pages that it has found so far, except on disks that are full.
     pub fn write_repairs(&mut self) -> Result<()> {
         let mut runs: Vec<(usize, u64, Vec<u8>)> = Vec::new();
         for ((shard, row), page) in std::mem::take(&mut self.repairs) {
@@ -167,10 +181,18 @@ impl<'a> Scan<'a> {
                 None => runs.push((node, offset, page)),
             }
         }
-        self.log.members.write(&Vec::from_iter(
-            runs.iter()
-                .map(|(node, offset, bytes)| (*node, *offset, &bytes[..])),
-        ))?;
+        let full = self.log.members.full();
+        let skipped = runs.extract_if(.., |run| full.has(run.0)).map(|run| run.0);
+        self.unrepaired = self.unrepaired.union(skipped.collect());
+        let requests = runs
+            .iter()
+            .map(|(node, offset, bytes)| (*node, *offset, &bytes[..]));
+        if let Err(failure) = self.log.members.write(&Vec::from_iter(requests)) {
+            self.unrepaired = self
+                .unrepaired
+                .union(runs.iter().map(|run| run.0).collect());
+            return Err(failure);
+        }
         let bytes = runs.iter().map(|run| run.2.len() as u64).sum();
         self.log.repaired.fetch_add(bytes, Relaxed);
         self.log.written.fetch_add(bytes, Relaxed);

@@ -5,7 +5,7 @@ use rmi::rdma::Peer;
 use serde::{Deserialize, Serialize};
 
 use super::ownership::{Sighting, Survey};
-use super::services::{COMMAND, ORDER, REPORT, STATUS};
+use super::services::{COMMAND, GROWN, ORDER, REPORT, STATUS};
 use super::{Owner, Shared};
 use crate::catalog::VolumeInfo;
 use crate::failure::{Failure, Result};
@@ -79,7 +79,10 @@ impl Shared {
     }
 
     pub(super) fn order(&self, order: Order) -> Result<Outcome> {
-        let uuid = DeviceId::random().to_bytes();
+        let (uuid, is_growing) = (
+            DeviceId::random().to_bytes(),
+            matches!(order, Order::Grow(..)),
+        );
         let outcome = self.command(&match order {
             Order::Create(name, size) => Command::Create { name, uuid, size },
             Order::Snapshot(source, name) => Command::Copy {
@@ -100,8 +103,17 @@ impl Shared {
             Order::Scrub => Command::Scrub,
             Order::Check => Command::Audit,
         })?;
-        if let Outcome::Volume(volume) = &outcome {
-            self.note_size(volume);
+        if is_growing && let Outcome::Volume(volume) = &outcome {
+            // A node that does not hear this asks for the size soon.
+            let tell = |peer| {
+                GROWN
+                    .with(volume)
+                    .timeout(4 * self.cluster.settings.beat())
+                    .start(peer)
+            };
+            Vec::from_iter(self.cluster.peers.iter().map(tell))
+                .into_iter()
+                .for_each(|call| drop(call.wait()));
         }
         Ok(outcome)
     }
@@ -140,9 +152,11 @@ impl Shared {
         });
         let (survey, epoch) = (self.survey(), self.route.lock().epoch);
         let node = |(number, (sighting, verdict)): (usize, &(Option<Sighting>, Result<()>))| {
-            let (trouble, suspect_shards) = report
-                .as_ref()
-                .map_or((None, 0), |it| it.nodes[number].clone());
+            let is_blank = sighting.as_ref().is_some_and(|it| it.disk.pool.is_none());
+            let (trouble, suspect_shards) = report.as_ref().map_or_else(
+                |_| (is_blank.then(|| "its disk is blank".to_owned()), 0),
+                |it| it.nodes[number].clone(),
+            );
             NodeStatus {
                 address: settings.nodes[number].clone(),
                 problem: verdict.as_ref().err().map(Failure::to_string).or(trouble),
@@ -157,6 +171,14 @@ impl Shared {
         let nodes = Vec::from_iter(survey.nodes.iter().enumerate().map(node));
         let (health, problem) = diagnose(&report, &survey, &nodes, epoch.owner);
         let report = report.ok();
+        let is_full = report.as_ref().is_some_and(|it| it.is_full);
+        let fullness = is_full.then(|| {
+            "there is no room for writes; discard blocks, or delete volumes or snapshots".to_owned()
+        });
+        let problem = problem
+            .into_iter()
+            .chain(fullness)
+            .reduce(|first, second| format!("{first}. Also, {second}"));
         Status {
             pool: shape.name.clone(),
             layout: shape.layout.to_string(),
@@ -192,7 +214,7 @@ fn diagnose(
         (Ok(report), _) if report.damaged_segments > 0 => (
             Health::Damaged,
             format!(
-                "{} segments have data that cannot be recovered; reading it fails until it is written again",
+                "some data, in {} of the segments, cannot be recovered; reading it fails until it is written again",
                 report.damaged_segments
             ),
         ),

@@ -98,7 +98,7 @@ impl Shared {
                 shape.nodes
             )),
             false => Err(format!(
-                "only {found} nodes with the pool's data are up, and it needs {needed}"
+                "of the nodes with the pool's data, it has {found} and it needs {needed}; start the others"
             )),
         };
         let newest = usable(pool)
@@ -185,6 +185,17 @@ impl Shared {
             survey.newest.max(known)
         };
         self.set_route(newest, None);
+        if newest > known
+            && known.count > 0
+            && known.owner == self.cluster.store.node
+            && newest.owner != known.owner
+        {
+            // The operator may have replaced this node since the last vote.
+            self.candidacy
+                .lock()
+                .election
+                .take_if(|(has_won, _)| *has_won);
+        }
         let election = self
             .candidacy
             .lock()

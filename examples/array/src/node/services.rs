@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::ownership::Sighting;
 use super::{LONGEST_REQUEST, Order, Shared};
-use crate::catalog::Id;
+use crate::catalog::{Id, VolumeInfo};
 use crate::failure::{Failure, Result, Rpc};
 use crate::pool::{Change, Command, Outcome, Report, Ticket};
 use crate::status::Status;
@@ -19,6 +19,8 @@ use crate::store::services::{ATTACH, PING, PUBLISH, READ, WRITE};
 
 /// How do you stand?
 pub const SURVEY: Rpc<(), Sighting> = Rpc::new(10, "survey");
+/// This volume has grown.
+pub const GROWN: Rpc<VolumeInfo> = Rpc::new(16, "grown");
 
 // To the owner.
 /// Fill my room from these bytes of a volume.
@@ -126,6 +128,10 @@ impl Shared {
             it.pool()?.command(ticket, &command)
         })?;
         self.provide(&commands, REPORT, |it, ticket, _| it.pool()?.report(ticket))?;
+        self.provide(&commands, GROWN, |it, volume, _| {
+            it.note_size(&volume);
+            Ok(())
+        })?;
         let orders = class("orders", Priority::Normal)?;
         self.provide(&orders, ORDER, |it, order, _| it.order(order))?;
         self.provide(&orders, STATUS, |it, (), _| Ok(it.status()))

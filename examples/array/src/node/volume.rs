@@ -15,8 +15,8 @@ use crate::failure::{Failure, Result};
 use crate::pool::Change;
 use crate::shape::PAGE;
 
-/// One request zeroes at most this much, so that it ends well within its deadline.
-const LONGEST_ZEROING: u64 = 1 << 30;
+/// One request zeroes at most this much beyond a hole, so that it ends well within its deadline.
+const LONGEST_ZEROING: u64 = 32 << 20;
 
 pub struct Opened {
     pub id: Id,
@@ -141,10 +141,19 @@ impl BlockDevice for Volume {
 
     fn write_zeroes(&self, offset: u64, len: u64, _: ZeroOptions) -> block::Result<()> {
         self.info().check_change(offset, len)?;
-        let mut starts = (offset..offset + len).step_by(LONGEST_ZEROING as usize);
-        starts.try_for_each(|start| {
-            self.change(start..(offset + len).min(start + LONGEST_ZEROING), None)
-        })
+        let (mut start, end) = (offset, offset + len);
+        while start < end {
+            let first = (end - start > LONGEST_ZEROING)
+                .then(|| self.extent_at(start, end - start))
+                .transpose()?;
+            let hole = first
+                .filter(|it| it.kind == ExtentKind::Hole)
+                .map_or(0, |it| it.len);
+            let stop = end.min(start + hole + LONGEST_ZEROING);
+            self.change(start..stop, None)?;
+            start = stop;
+        }
+        Ok(())
     }
 
     fn write_zeroes_quickly(

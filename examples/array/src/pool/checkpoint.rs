@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Pool;
+use super::rescue::Tail;
 use crate::failure::Result;
 use crate::log::{Draft, Kind, Pointer, Root, Segment};
 use crate::threads::in_parallel;
@@ -89,7 +90,8 @@ impl Pool {
         while self.is_alive() {
             let is_due = {
                 let state = self.state.lock();
-                state.tree.merging.is_some() || self.is_checkpoint_due(&state)
+                state.tail == Tail::Firm
+                    && (state.tree.merging.is_some() || self.is_checkpoint_due(&state))
             };
             match is_due.then(|| self.checkpoint(Thoroughness::Usual)) {
                 Some(Ok(())) => {}
@@ -181,7 +183,6 @@ impl Pool {
             free_empty_pages(root, writer.draft.as_ref().map(|it| it.stripe.number));
             self.tree_bytes.store(root.tree_bytes(), Relaxed);
         })?;
-        self.state.lock().has_weak_tail = false;
         *page_draft = writer.draft;
         self.cleaner.ring();
         Ok(())

@@ -10,7 +10,7 @@ use rmi::block::ErrorKind;
 use super::Pool;
 use super::checkpoint::Thoroughness;
 use super::transact::Author;
-use crate::catalog::{USAGE, blocks_among};
+use crate::catalog::{BLOCKS, Block, USAGE, blocks_among};
 use crate::failure::Result;
 use crate::log::{Kind, Scan, Segment, no_space, overhead};
 use crate::members::Nodes;
@@ -21,6 +21,7 @@ const MOST_COST: f64 = 0.92;
 const TIDY: f64 = 1.12;
 
 /// A segment of blocks.
+#[derive(Clone)]
 pub struct Candidate {
     pub segment: Segment,
     pub live: u64,
@@ -54,6 +55,9 @@ impl Pool {
     fn clean(&self, memory: &mut Memory) -> Result<bool> {
         self.log.members.note_full_disks();
         self.log.count_spare();
+        if !self.has_firm_tail() {
+            return Ok(false);
+        }
         self.close_if_outdated()?;
         let has_collected = self.collect_garbage()?;
         let candidates = self.candidates()?;
@@ -89,9 +93,15 @@ impl Pool {
             headroom > 2 && (self.is_needlessly_narrow(&it.segment) || it.segment.is_damaged)
         };
 
-        match cheapest.or_else(|| movable().find(is_weak)) {
+        let (is_limited, victim) = (
+            cheapest.is_none(),
+            cheapest.or_else(|| movable().find(is_weak)).cloned(),
+        );
+        // They would keep the slots of freed segments taken.
+        drop(candidates);
+        match victim {
             Some(victim) if victim.is_in_log => self.checkpoint(Thoroughness::Usual)?,
-            Some(victim) => match self.empty(&victim.segment, cheapest.is_none()) {
+            Some(victim) => match self.empty(&victim.segment, is_limited) {
                 Ok(true) => {}
                 Ok(false) => drop(memory.stuck.0.insert(victim.segment.stripe.number)),
                 Err(failure) if failure.is(ErrorKind::NoSpace) => self.make_room_for_cleaning()?,
@@ -251,6 +261,48 @@ impl Pool {
                 self.pace(bytes)?;
             }
         }
+        while segment.is_damaged && !is_empty()? && self.move_strays(number)? {}
         is_empty()
+    }
+
+    /// Moves some readable blocks whose frames' records are lost, and says whether there were any. It reads every block's entry.
+    fn move_strays(&self, number: u64) -> Result<bool> {
+        const MOST: usize = 1 << 16;
+        let (mut strays, no_checkpoint) = (Vec::new(), self.page_draft.lock());
+        let view = self.state.lock().tree.view(BLOCKS.keys());
+        let load = |pointer: &_| {
+            rmi::yield_now();
+            self.load(pointer)
+        };
+        let searched = view.for_each(load, |key, value| {
+            let Block { pointer, .. } = postcard::from_bytes(value)?;
+            let is_stray = pointer.segment == number && strays.len() < MOST;
+            strays.extend(
+                BLOCKS
+                    .number_of(key)
+                    .filter(|_| is_stray)
+                    .map(|id| (id, pointer)),
+            );
+            Ok(())
+        });
+        drop(no_checkpoint);
+        let mut has_moved = false;
+        for (id, pointer) in strays {
+            match self.log.read(&[pointer]) {
+                Ok(Some(item)) => {
+                    has_moved |= self
+                        .change(&Author::CLEANER, &item.bytes, |tx| {
+                            tx.move_block(id, &pointer)
+                        })?
+                        .has_changed
+                }
+                Err(failure) if !failure.is(ErrorKind::Corrupted) => return Err(failure),
+                _ => {}
+            }
+        }
+        match searched {
+            Err(failure) if !failure.is(ErrorKind::Corrupted) => Err(failure),
+            _ => Ok(has_moved),
+        }
     }
 }

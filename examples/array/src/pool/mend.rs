@@ -139,7 +139,10 @@ impl Pool {
             if !is_whole && !segment.is_damaged {
                 tracing::error!("some of segment {number} cannot be recovered");
             }
-            (segment.suspects, segment.is_damaged) = (segment.suspects.without(present), !is_whole);
+            (segment.suspects, segment.is_damaged) = (
+                segment.suspects.without(present).union(scan.unrepaired),
+                !is_whole,
+            );
         }
         Ok(is_settled)
     }

@@ -6,6 +6,7 @@ mod commit;
 mod mend;
 mod orders;
 mod requests;
+mod rescue;
 mod room;
 mod takeover;
 mod transact;
@@ -66,8 +67,7 @@ struct State {
     durable_end: Position,
     /// Where the log will start when the checkpoint that is under way has ended.
     merged_until: Position,
-    /// Set if the log may have a frame that lacks a shard.
-    has_weak_tail: bool,
+    tail: rescue::Tail,
     /// The content that a takeover would replay, beyond what a running checkpoint covers.
     log_bytes: u64,
     /// How often a checkpoint has failed or the cleaner has given up, and why that last was.

@@ -62,6 +62,7 @@ pub struct Report {
     pub scrub: Option<Progress>,
     pub damaged_segments: u64,
     pub repaired: u64,
+    pub is_full: bool,
 }
 
 impl Pool {
@@ -195,6 +196,8 @@ impl Pool {
                     |most| if left == 0 { 0 } else { most.max(left) },
                 )
                 .max(left);
+            let is_full =
+                totals.charge() + 2 * PAGE as u64 > self.capacity() || self.is_out_of_segments();
             Ok(Report {
                 space: Space {
                     capacity: self.capacity(),
@@ -223,6 +226,7 @@ impl Pool {
                 scrub: *self.scrub.lock(),
                 damaged_segments: count(&|it| it.is_damaged),
                 repaired: self.log.repaired.load(Relaxed),
+                is_full,
             })
         })
     }

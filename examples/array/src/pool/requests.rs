@@ -14,6 +14,7 @@ use super::transact::{Author, moved};
 use super::{Pool, State};
 use crate::catalog::{Block, Content, FANOUT, Found, Id, Step, Tx};
 use crate::failure::{Failure, Result};
+use crate::log::no_space;
 use crate::members::Nodes;
 use crate::shape::PAGE;
 use crate::store::Epoch;
@@ -181,6 +182,10 @@ impl Pool {
         self.written
             .fetch_add(data.map_or(0, |it| it.len() as u64), Relaxed);
         self.serve(ticket, Priority::Storing, |author| {
+            // Even a request that finds nothing to change would depend on the log's last frame.
+            if !self.has_firm_tail() {
+                return Err(no_space());
+            }
             let (mut at, mut has_changed) = (bytes.start, false);
             while at < bytes.end {
                 let (place, skipped) = (at / PAGE as u64, at as usize % PAGE);

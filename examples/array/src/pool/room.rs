@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rmi::sync::MutexGuard;
 
+use super::rescue::Tail;
 use super::{Pool, State};
 use crate::failure::{Failure, Result};
 use crate::log::no_space;
@@ -12,6 +13,8 @@ use crate::log::no_space;
 /// How many segments a change must leave free, beyond what a checkpoint needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
+    /// It leaves none.
+    Rescuing = 0,
     Cleaning = 1,
     Deleting = 2,
     /// Discards and zeroes.
@@ -57,15 +60,12 @@ impl Pool {
     }
 
     pub(super) fn is_checkpoint_due(&self, state: &State) -> bool {
-        state.has_weak_tail
-            || state.tree.recent.memory() >= self.most_changes() / 4 * 3
+        state.tree.recent.memory() >= self.most_changes() / 4 * 3
             || state.log_bytes >= self.log_limit()
     }
 
     fn is_checkpoint_overdue(&self, state: &State) -> bool {
-        state.has_weak_tail
-            || state.tree.recent.memory() >= self.most_changes()
-            || state.log_bytes >= 2 * self.log_limit()
+        state.tree.recent.memory() >= self.most_changes() || state.log_bytes >= 2 * self.log_limit()
     }
 
     /// The segments that a second copy of the tree could take, if they were as narrow as can be.
@@ -77,16 +77,37 @@ impl Pool {
         ((self.tree_bytes.load(Relaxed) + changes as u64) / 4 * 5).div_ceil(narrowest) + 1
     }
 
+    /// The segments that a change must leave free.
+    fn margin(&self, state: &State, priority: Priority) -> u64 {
+        let reserve = self.checkpoint_reserve(state);
+        // The deletions that make room may rewrite all of the tree, which then stays in narrow segments.
+        let is_narrow = self.log.width() != Some(self.log.shape().layout.width());
+        let growth = if is_narrow && priority == Priority::Storing {
+            (reserve - 1) / 2
+        } else {
+            0
+        };
+        reserve + growth + priority as u64
+    }
+
     /// The free segments beyond those that writes must leave.
     pub(super) fn headroom(&self) -> i64 {
-        self.log.spare() as i64
-            - self.checkpoint_reserve(&self.state.lock()) as i64
-            - Priority::Storing as i64
+        self.log.spare() as i64 - self.margin(&self.state.lock(), Priority::Storing) as i64
+    }
+
+    /// Whether writes wait for segments that the cleaner has failed to free.
+    pub(super) fn is_out_of_segments(&self) -> bool {
+        let state = self.state.lock();
+        state.tail != Tail::Firm
+            || state.setbacks.1.is_some()
+                && self.log.spare() < self.margin(&state, Priority::Storing)
     }
 
     pub(super) fn lacks_room(&self, state: &State, priority: Priority) -> bool {
-        self.is_checkpoint_overdue(state)
-            || self.log.spare() < self.checkpoint_reserve(state) + priority as u64
+        priority != Priority::Rescuing
+            && (state.tail != Tail::Firm
+                || self.is_checkpoint_overdue(state)
+                || self.log.spare() < self.margin(state, priority))
     }
 
     /// Parks for a moment while the background threads make room. Fails once they have twice given up.
@@ -97,7 +118,9 @@ impl Pool {
         waiting: &mut Waiting,
     ) -> Result<()> {
         let (setbacks, cause) = &state.setbacks;
-        if *setbacks >= *waiting.setbacks.get_or_insert(*setbacks) + 2 {
+        if state.tail != Tail::Firm {
+            return Err(no_space());
+        } else if *setbacks >= *waiting.setbacks.get_or_insert(*setbacks) + 2 {
             return Err(cause
                 .as_ref()
                 .map_or_else(no_space, |it| Failure::new(it.kind(), it.to_string())));

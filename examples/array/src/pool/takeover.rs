@@ -7,9 +7,10 @@ use rmi::sync::{Mutex, RateLimiter};
 use rmi::{Class, JoinHandle};
 
 use super::checkpoint::free_empty_pages;
+use super::rescue::{Tail, WeakFrame};
 use super::{Pool, State};
 use crate::failure::{Failure, Result};
-use crate::log::{Log, Position, Root, Scan, Segment};
+use crate::log::{Kind, Log, Position, Root, Scan, Segment};
 use crate::members::Members;
 use crate::threads::in_parallel;
 use crate::tree::{Changes, Tree};
@@ -28,24 +29,12 @@ impl Pool {
             Tree::new(root.tree, settings.memory / 2),
             Log::new(members, root),
         );
-        let open = |root: &Root| {
-            root.open
-                .and_then(|it| root.segments.get(&it))
-                .map(|it| (it.stripe.number, it.rows))
-        };
-        let known = open(&log.root());
-        let log_bytes = replay(&log, &mut tree.recent)?;
-        // The last frame may never have reached a node that is away. No later change must depend on it.
-        let found = open(&log.root());
-        let has_weak_tail = found.is_some_and(|(number, _)| {
-            found != known
-                && !log
-                    .members
-                    .attached()
-                    .has_all(log.root().segments[&number].stripe.nodes())
-        });
+        let (log_bytes, weak) = replay(&log, &mut tree.recent)?;
         log.publish(|root| {
-            root.open = None;
+            let open = root.open.unwrap_or(u64::MAX);
+            root.segments
+                .retain(|&number, it| it.kind == Kind::Pages || number <= open);
+            (root.open, root.holds_open) = (weak.as_ref().map(|it| it.segment), weak.is_some());
             free_empty_pages(root, None);
         })?;
 
@@ -69,7 +58,11 @@ impl Pool {
             durable: 0,
             durable_end: end,
             merged_until: end,
-            has_weak_tail,
+            tail: if weak.is_some() {
+                Tail::BeingCopied
+            } else {
+                Tail::Firm
+            },
             log_bytes,
             setbacks: (0, None),
             tickets: Default::default(),
@@ -91,6 +84,11 @@ impl Pool {
             written: AtomicU64::new(0),
         });
         let threads = pool.start(class)?;
+        if let Some(Err(failure)) = weak.map(|it| pool.rescue(&it)) {
+            let ended = pool.log.members.end_term(failure);
+            threads.into_iter().for_each(|thread| drop(thread.join()));
+            return Err(ended);
+        }
         Ok((pool, threads))
     }
 }
@@ -125,7 +123,7 @@ fn fence(members: &Members, nodes: &[usize]) -> Result<Root> {
     if attached.len() < shape.quorum() {
         let (found, needed) = (attached.len(), shape.quorum());
         return Err(Failure::NotNow(format!(
-            "only {found} nodes with the pool's data are up, and it needs {needed}"
+            "of the nodes with the pool's data, it has {found} and it needs {needed}; start the others"
         )));
     }
     for (node, session, root) in attached {
@@ -135,8 +133,8 @@ fn fence(members: &Members, nodes: &[usize]) -> Result<Root> {
     Ok(newest)
 }
 
-/// Gathers the changes since the last checkpoint, and returns the bytes of their frames.
-fn replay(log: &Log, changes: &mut Changes) -> Result<u64> {
+/// Gathers the changes since the last checkpoint. Returns the bytes of their frames, and the last if it may lack a shard.
+fn replay(log: &Log, changes: &mut Changes) -> Result<(u64, Option<WeakFrame>)> {
     let root = log.root().clone();
     let mut bytes = 0;
     for segment in root.segments.values().filter(|it| root.is_in_log(it)) {
@@ -146,42 +144,55 @@ fn replay(log: &Log, changes: &mut Changes) -> Result<u64> {
         } else {
             0
         };
-        let end = replay_segment(log, segment, first, root.open == Some(number), changes)?;
+        let is_open = root.open == Some(number);
+        let (end, weak) = replay_segment(log, segment, first, is_open, changes)?;
         bytes += (end - first) * segment.stripe.row_bytes() as u64;
-        if end > segment.rows {
-            // A node that is away may lack the last frame. Its own root has fewer rows, so it will be suspected.
+        // Any later segments have only an unfinished copy of its last frame.
+        if is_open {
+            let rows = weak
+                .as_ref()
+                .map_or(end, |it| it.frame.rows.start)
+                .max(segment.rows);
             log.root()
                 .segments
                 .entry(number)
-                .and_modify(|it| it.rows = end);
+                .and_modify(|it| it.rows = rows);
+            return Ok((bytes, weak));
         }
     }
-    Ok(bytes)
+    Ok((bytes, None))
 }
 
-/// Returns the row after the last frame.
+/// Returns the row after the last frame, and that frame if it may lack a shard.
 fn replay_segment(
     log: &Log,
     segment: &Segment,
     mut row: u64,
     is_open: bool,
     changes: &mut Changes,
-) -> Result<u64> {
+) -> Result<(u64, Option<WeakFrame>)> {
     let mut scan = Scan::new(log, Arc::clone(&segment.stripe), Scan::LONG_STEP);
-    while row
-        < if is_open {
+    let (most, mut weak) = (
+        if is_open {
             log.shape().rows()
         } else {
             segment.rows
-        }
-    {
-        let (frame, is_known) = (scan.frame_at(row)?, row < segment.rows);
+        },
+        None,
+    );
+    while row < most {
+        let frame = scan.frame_at(row)?;
+        let (is_torn, erasures) = (
+            frame.as_ref().is_none_or(|it| !it.is_whole()),
+            scan.erasures(),
+        );
+        let is_known = row < segment.rows || is_torn && scan.has_frame_after(row)?;
         // A frame that is known to have been whole is replayed even if some of its blocks are lost now.
-        let Some((records, end)) = frame
+        let Some((records, frame)) = frame
             .filter(|it| is_known || it.is_whole())
-            .and_then(|it| Some((it.records()?, it.rows.end)))
+            .and_then(|it| Some((it.records()?, it)))
         else {
-            if !is_known && scan.erasures() <= log.shape().layout.parity() {
+            if !is_known && erasures <= log.shape().layout.parity() {
                 break;
             }
             let (number, absent) = (
@@ -189,7 +200,7 @@ fn replay_segment(
                 Vec::from_iter(segment.stripe.nodes().without(scan.heard).iter()),
             );
             let advice = if absent.is_empty() {
-                String::new()
+                ", since more of its shards are damaged than the parity covers; mend one of the disks, or restore all of them".into()
             } else {
                 format!("; start the nodes {absent:?}")
             };
@@ -197,23 +208,29 @@ fn replay_segment(
                 "the log cannot be read at row {row} of segment {number}{advice}"
             )));
         };
-        changes.extend(&postcard::from_bytes(&records)?);
-        row = end;
-        if scan.has_many_repairs() || !is_known {
+        let records = postcard::from_bytes(&records)?;
+        changes.extend(&records);
+        row = frame.rows.end;
+        if scan.has_many_repairs() || row > segment.rows {
             repair(log, segment, &mut scan)?;
         }
+        // A frame that has a successor was finished.
+        let has_all = scan.heard.without(scan.unrepaired) == segment.stripe.nodes();
+        weak = (!is_known && !has_all).then_some(WeakFrame {
+            segment: segment.stripe.number,
+            frame,
+            records,
+        });
     }
-    repair(log, segment, &mut scan).map(|()| row)
+    repair(log, segment, &mut scan).map(|()| (row, weak))
 }
 
 /// A full disk must not keep the pool from opening, so what cannot be written now is left to the mender.
 fn repair(log: &Log, segment: &Segment, scan: &mut Scan<'_>) -> Result<()> {
-    let wrong = scan.nodes_to_repair();
-    if scan.write_repairs().is_err() {
-        log.root()
-            .segments
-            .entry(segment.stripe.number)
-            .and_modify(|it| it.suspects = it.suspects.union(wrong));
-    }
+    drop(scan.write_repairs());
+    log.root()
+        .segments
+        .entry(segment.stripe.number)
+        .and_modify(|it| it.suspects = it.suspects.union(scan.unrepaired));
     log.members.check_term()
 }

@@ -32,7 +32,8 @@ fn volumes_are_made_copied_grown_and_deleted_through_any_node() {
         &nodes.run(1, "create home --size 1T"),
         &["home", "1.00 TiB"],
     );
-    let mut home = nodes.client(1, "home");
+    let uri = nodes.export(1, "home");
+    let mut home = Client::connect(&uri);
     assert_eq!([0, 1 << 39].map(|at| home.write(at, &first)), [0, 0]);
     nodes.run(2, "snapshot home home@monday");
     nodes.run(0, "clone home@monday trial");
@@ -53,7 +54,11 @@ fn volumes_are_made_copied_grown_and_deleted_through_any_node() {
         ],
     );
 
-    nodes.run(1, "grow home --size 2T");
+    nodes.run(2, "grow home --size 2T");
+    assert_eq!(
+        Client::connect(&uri).read((2 << 40) - 512, 512).unwrap(),
+        [0; 512]
+    );
     assert_mentions(
         &nodes.refusal("delete trial"),
         &["node 0 exports `trial`", "array unexport trial"],
@@ -128,8 +133,10 @@ fn a_mistake_is_named_and_changes_nothing() {
         ("create 'a/b' --size 1G", "will not do"),
         ("create odd --size 1000", "4096"),
         ("grow home --size 1M", "shrink"),
+        ("grow home --size 2P", "1 PiB"),
         ("snapshot absent copy", "absent"),
         ("export absent --nbd unix:socket", "absent"),
+        ("list >/dev/full", "could not print"),
         ("unexport home", "does not export"),
         (&format!("format 0 {role} --force"), "has it open"),
         (&nodes.serve(0), "has it open"),
@@ -186,7 +193,8 @@ fn the_metrics_follow_the_status() {
 }
 
 #[test]
-fn the_demo_prints_commands_that_work_and_keeps_its_data() {
+#[ignore = "needs qemu-io; scripts/test runs it"]
+fn needs_qemu_io_and_the_demo_prints_commands_that_work_and_keeps_its_data() {
     let (nodes, port) = (Nodes::within(120), three_free_ports());
     let start = || {
         let demo = nodes.place.serve(&format!(": >said; echo starting; exec \"$RMI\" demo \"$SOCKETS/a folder\" --size 16M --port {port} >said"));
@@ -222,8 +230,17 @@ fn the_demo_prints_commands_that_work_and_keeps_its_data() {
         &nodes.place.run(&commands[1].replace("'write", "'read")),
         &["read 67108864/67108864"],
     );
-    demo.stop();
-    assert!(TcpListener::bind(("127.0.0.1", port)).is_ok());
+    assert_mentions(
+        &nodes.refusal("demo \"$SOCKETS/a folder\""),
+        &["another demo"],
+    );
+    assert_mentions(
+        &nodes.refusal(&format!("demo other --port {port}")),
+        &["`--port`"],
+    );
+    demo.end(Signal::KILL);
+    (port..port + 3)
+        .for_each(|port| drop(wait_for(|| TcpListener::bind(("127.0.0.1", port)).ok())));
 }
 
 /// The archive's pool has been through a checkpoint, and has changes in its log too.

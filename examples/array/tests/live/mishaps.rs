@@ -24,7 +24,7 @@ fn a_disk_that_is_truncated_in_use_is_replaced_and_then_stands_in_for_another() 
     processes[2].stop();
     nodes
         .place
-        .run("rm 2; \"$RMI\" format 2 --pool tank --number 2 --of 3 --size 16M");
+        .run("\"$RMI\" format 2 --pool tank --number 2 --of 3 --size 16M");
     processes[2] = nodes.start(2, "");
     nodes.wait_until(0, |it| it.health == Health::Healthy);
     processes[1].end(Signal::KILL);
@@ -78,6 +78,13 @@ fn needs_etcd_and_goes_on_while_that_is_away() {
     nodes.run(2, "promote");
     let mut home = nodes.client(1, "home");
     etcd.end(Signal::KILL);
+    nodes.run(0, "promote");
+    assert_eq!(home.write(0, &[2; 4096]), 0);
+    assert_eq!(
+        nodes.wait_until(1, |it| it.health == Health::Healthy).owner,
+        0
+    );
+    nodes.run(2, "promote");
     rmi_testkit::eventually(|| {
         processes
             .iter()

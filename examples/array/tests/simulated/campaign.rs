@@ -167,7 +167,7 @@ impl World {
             || victims.iter().map(|&it| &pool[it]),
             [5, 200, 1500][pick(3)],
         );
-        match pick(10) {
+        match pick(12) {
             0 | 1 => {
                 let backups =
                     Vec::from_iter(members().map(|it| (pick(4) == 0).then(|| it.image())));
@@ -247,6 +247,30 @@ impl World {
                 full.iter().for_each(|it| it.disk.set_space(Some(0)));
                 pause(meanwhile);
                 full.iter().for_each(|it| it.disk.set_space(None));
+            }
+            9 | 10 => {
+                // These miss a frame, and before they can catch up, as many others are lost for good.
+                let is_full = pick(2) == 0;
+                match is_full {
+                    true => members().for_each(|it| it.disk.set_space(Some(0))),
+                    false => victims.iter().for_each(|&it| self.crash(it)),
+                }
+                self.perhaps_promote(&victims);
+                pause(meanwhile);
+                (0..pool.len()).for_each(|it| self.crash(it));
+                members().for_each(|it| it.disk.set_space(None));
+                let others = Vec::from_iter(
+                    pool.iter()
+                        .enumerate()
+                        .filter(|it| !victims.contains(&it.0)),
+                );
+                others
+                    .iter()
+                    .cycle()
+                    .skip(pick(others.len()))
+                    .take(self.parity)
+                    .for_each(|it| it.1.replace_disk());
+                pool.iter().for_each(Member::start);
             }
             _ => {
                 members().for_each(|it| {

@@ -64,10 +64,7 @@ fn four_plus_two_survives_the_loss_of_two_and_not_of_three() {
             pool[0].read("one", 0, 1).unwrap_err().kind(),
             ErrorKind::Offline
         );
-        assert_mentions(
-            &pool[0].status().problem.unwrap(),
-            &["only 3 nodes", "needs 4"],
-        );
+        assert_mentions(&pool[0].status().problem.unwrap(), &["it has 3", "needs 4"]);
     });
 }
 
@@ -178,6 +175,51 @@ fn a_bad_shard_is_repaired_by_a_read_or_a_scrub_and_two_give_an_error() {
 }
 
 #[test]
+fn a_frame_that_missed_a_full_disk_does_not_make_the_loss_of_another_fatal() {
+    check(|pool| {
+        with_data(&pool);
+        pool[2].disk.set_space(Some(0));
+        pool[0].write("one", 300, 301..=303).unwrap();
+        pool[0].write("one", 303, 304..=306).unwrap();
+        assert_eq!(pool[0].scrub().damaged_segments, 0);
+        pool[0].crash();
+        pool[1].promote();
+        pool[1].assert_holds("one", 0, 1..=306);
+    });
+}
+
+#[test]
+fn a_lost_header_costs_no_other_row_even_across_a_rebuild() {
+    check(|pool| {
+        with_data(&pool);
+        pool[0].settled_space();
+        // That of a frame of 20 blocks or more.
+        let (header, images) = (
+            |it: &[u8]| (20..32u32).any(|count| it[4..8] == (count * 4096).to_le_bytes()),
+            Vec::from_iter(pool.iter().map(Member::image)),
+        );
+        let (home, page) = (0..2)
+            .find_map(|it| Some((it, images[it].chunks(4096).position(header)?)))
+            .unwrap();
+        pool[2].crash();
+        pool[2].replace_disk();
+        pool[home].overwrite(page as u64 * 4096, &[0xEE; 4096]);
+        pool[2].start();
+        wait_until(
+            || pool[0].status(),
+            |it| it.repaired > 0 && it.rebuild.is_none(),
+        );
+        pool[0].settled_space();
+        let lost = Vec::from_iter((0..300).filter(|&place| pool[0].read("one", place, 1).is_err()));
+        assert!(lost.len() <= 1, "{lost:?}");
+        lost.into_iter()
+            .for_each(|place| pool[0].write("one", place, [place + 1]).unwrap());
+        pool.wait_until_healthy();
+        survive(&pool, &[0], 300);
+    });
+}
+
+#[test]
 fn a_disk_that_fails_a_write_or_is_overwritten_is_out_of_use_and_its_node_still_serves() {
     check(|pool| {
         with_data(&pool);
@@ -265,6 +307,27 @@ fn damage_to_the_log_keeps_the_pool_closed_until_the_missing_node_is_back() {
         );
         pool[2].start();
         pool[1].assert_holds("one", 0, 1..=301);
+    });
+}
+
+#[test]
+fn damage_before_the_logs_last_frame_is_not_taken_for_a_torn_tail() {
+    check(|pool| {
+        pool[0].create("one", 10);
+        (0..3).for_each(|place| pool[0].write("one", place, [place + 1]).unwrap());
+        pool.iter().for_each(Member::crash);
+        let offset = pool
+            .iter()
+            .find_map(|it| it.image().chunks(4096).position(|page| page == blocks([2])))
+            .unwrap()
+            * 4096;
+        pool.iter()
+            .for_each(|it| it.overwrite(offset as u64, &[0xEE; 512]));
+        pool.iter().for_each(Member::start);
+        assert_mentions(
+            &pool[0].read("one", 1, 1).unwrap_err().to_string(),
+            &["log cannot be read", "damaged"],
+        );
     });
 }
 

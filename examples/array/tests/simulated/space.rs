@@ -69,6 +69,13 @@ fn a_full_pool_refuses_writes_and_still_reads_overwrites_discards_and_deletes() 
             pool[0].write("two", 0, [1 << 20]).unwrap_err().kind(),
             ErrorKind::NoSpace
         );
+        assert!(
+            pool[2]
+                .status()
+                .problem
+                .unwrap()
+                .contains("no room for writes")
+        );
         pool.cut_all_power();
         pool[2].assert_holds("one", 0, 1..=taken);
         let numbers = overwrite(&pool[0], "one", taken, 1);

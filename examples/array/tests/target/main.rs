@@ -46,13 +46,15 @@ fn needs_tools_to_keep_a_shard_on_a_bdev_and_export_over_nvme_tcp() {
     nodes.run(0, "create home --size 1G");
     on_a_file.stop();
     let cpu = rmi::Runtime::new().unwrap().handle().cores()[0];
-    let environment = format!("-m '[{cpu}]' --disable-cpumask-locks -u --no-huge");
+    let environment = format!("-m '[{cpu}]' -u --no-huge");
     let mut target = nodes.place.serve(&format!(
         "exec \"$RMI\" target -c target.json -r rpc {environment} --nap"
     ));
     nodes.wait_until(2, |it| it.health == Health::Healthy);
 
-    let dd = format!("spdk_dd -c far.json -r dd.rpc {environment} -s 512 --bs 65536 --count 16");
+    let dd = format!(
+        "spdk_dd -c far.json -r dd.rpc --disable-cpumask-locks {environment} -s 512 --bs 65536 --count 16"
+    );
     nodes.place.run(&format!(
         "head -c 1M /dev/urandom >data; {dd} --if data --ob farn1"
     ));

@@ -1,5 +1,6 @@
 //! The commands that talk to a running node.
 
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -7,10 +8,10 @@ use indicatif::{BinaryBytes, ProgressBar, ProgressStyle};
 use rmi::rdma::Node;
 use rmi_array::{Health, Order, Outcome, Remote, VolumeInfo};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::daemon::{LOCAL, Local};
 use crate::exports::Export;
-use crate::say;
 
 #[derive(clap::Args)]
 pub struct Connection {
@@ -154,11 +155,17 @@ fn table(volumes: &[VolumeInfo]) -> String {
 
 impl Client {
     fn print(&self, value: &impl Serialize, text: &str) -> Result<()> {
-        match self.json {
-            true => say(serde_json::to_string(value)?),
-            false => text.lines().for_each(say),
+        let text = match self.json {
+            true => serde_json::to_string(value)?,
+            false => text.to_owned(),
+        };
+        match text
+            .lines()
+            .try_for_each(|line| writeln!(std::io::stdout(), "{line}"))
+        {
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+            printed => printed.context("could not print the result"),
         }
-        Ok(())
     }
 
     fn status(&self) -> Result<()> {
@@ -176,7 +183,7 @@ impl Client {
         match self.remote.order(order)? {
             Outcome::Volume(volume) => self.print(&volume, &table(std::slice::from_ref(&volume))),
             Outcome::Volumes(volumes) => self.print(&volumes, &table(&volumes)),
-            Outcome::Done | Outcome::Audit(_) => self.print(&(), ""),
+            Outcome::Done | Outcome::Audit(_) => self.print(&json!({}), ""),
         }
     }
 
@@ -184,7 +191,12 @@ impl Client {
         let lines = LOCAL
             .call(&self.remote.0, order)
             .map_err(|error| anyhow!("{error}"))?;
-        self.print(&lines, &lines.join("\n"))
+        let value = if let Local::Export(_) = order {
+            json!({ "places": lines })
+        } else {
+            json!({})
+        };
+        self.print(&value, &lines.join("\n"))
     }
 
     fn scrub(&self) -> Result<()> {
@@ -208,7 +220,7 @@ impl Client {
         let Outcome::Audit(audit) = self.remote.order(&Order::Check)? else {
             anyhow::bail!("the node has not checked the metadata");
         };
-        let report = serde_json::json!({ "status": status, "metadata": audit });
+        let report = json!({ "status": status, "metadata": audit });
         self.print(
             &report,
             &format!("{status}checked:  {} blocks", audit.blocks),

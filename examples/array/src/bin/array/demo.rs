@@ -52,6 +52,13 @@ impl Options {
             .mode(0o700)
             .create(folder)
             .with_context(|| format!("could not make {}", folder.display()))?;
+        let lock = std::fs::File::open(folder)?;
+        lock.try_lock()
+            .with_context(|| format!("is another demo running in {}?", folder.display()))?;
+        for port in (0..3).map(|number| self.port + number) {
+            std::net::TcpListener::bind(("127.0.0.1", port))
+                .with_context(|| format!("could not use the port {port}; `--port` names others"))?;
+        }
         let addresses = [0, 1, 2].map(|number| format!("127.0.0.1:{}", self.port + number));
         let signals = crate::daemon::stop_signals()?;
         let mut nodes = (0..3)
@@ -129,6 +136,7 @@ impl Options {
         command.args([
             "serve",
             &disk,
+            "--with-parent",
             "--transport",
             "tcp",
             "--nodes",

@@ -82,8 +82,28 @@ impl Format {
         Ok(())
     }
 
+    /// A file that is too short grows to `--size`, if it is empty or `--force` gives its data up.
+    fn extend_if_allowed(&self) -> Result<()> {
+        let found = std::fs::metadata(&self.disk)?;
+        if let Some(size) = self.role.size.filter(|&it| {
+            found.is_file() && found.len() < it && (self.role.force || found.len() == 0)
+        }) {
+            let size = self.role.shape(size)?.disk_bytes().max(found.len());
+            // This refuses one that is in use.
+            let _held = (found.len() >= 4096)
+                .then(|| options().open(&self.disk))
+                .transpose()?;
+            std::fs::File::options()
+                .write(true)
+                .open(&self.disk)?
+                .set_len(size)?;
+        }
+        Ok(())
+    }
+
     fn format(&self, is_new: bool) -> Result<Shape> {
         if !is_new {
+            self.extend_if_allowed()?;
             let shape = self.role.apply(&options().open(&self.disk)?)?;
             return reserve(&self.disk, &shape).map(|()| shape);
         }

@@ -13,6 +13,7 @@ use rmi_array::Array;
 const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Parser, Clone)]
+#[group(id = "volume_export")]
 #[command(no_binary_name = true, override_usage = "'VOLUME [OPTIONS]'")]
 pub struct Export {
     /// A volume, or a snapshot, which is read-only

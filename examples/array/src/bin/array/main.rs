@@ -23,6 +23,7 @@ use rmi_values::Cores;
 #[derive(Parser)]
 #[command(
     name = "array",
+    version,
     after_help = "\
 Examples:
   array demo                 three nodes on loopback, with a volume
@@ -48,6 +49,9 @@ enum Command {
         /// CPUs to run on, such as 0-1 or 0x3 [default: all allowed]
         #[arg(long, value_name = "LIST", value_parser = rmi_values::cores)]
         cores: Option<Cores>,
+        /// For the demo: stop when the process that has started this one ends
+        #[arg(long, hide = true)]
+        with_parent: bool,
     },
     /// Run one node with SPDK's targets, for NVMe-oF and iSCSI (needs the feature `spdk`)
     #[command(disable_help_flag = true)]
@@ -64,7 +68,11 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Demo(options) => options.run(),
         Command::Format(options) => options.run(),
-        Command::Serve { options, cores } => serve(&options, cores),
+        Command::Serve {
+            options,
+            cores,
+            with_parent,
+        } => serve(&options, cores, with_parent),
         #[cfg(feature = "spdk")]
         Command::Target { arguments } => return target::main(arguments),
         #[cfg(not(feature = "spdk"))]
@@ -78,7 +86,10 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn serve(options: &daemon::Options, cores: Option<Cores>) -> Result<()> {
+fn serve(options: &daemon::Options, cores: Option<Cores>, with_parent: bool) -> Result<()> {
+    if with_parent {
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::TERM))?;
+    }
     let log = tracing_subscriber::fmt()
         .with_target(false)
         .log_internal_errors(false);

@@ -37,12 +37,8 @@ impl Options {
                 text.trim_start_matches('\u{feff}').trim_ascii().as_bytes()
             }));
         }
-        let hint = if self.key_file.is_none() {
-            " without a `--key-file`"
-        } else {
-            ""
-        };
-        node.build(&rmi::Handle::current())
-            .with_context(|| format!("could not use the network{hint}"))
+        node.build(&rmi::Handle::current()).context(
+            "could not use the network (see `--key-file`, `--transport` and the addresses)",
+        )
     }
 }
