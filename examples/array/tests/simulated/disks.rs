@@ -193,17 +193,23 @@ fn a_lost_header_costs_no_other_row_even_across_a_rebuild() {
     check(|pool| {
         with_data(&pool);
         pool[0].settled_space();
-        // That of a frame of 20 blocks or more.
-        let (header, images) = (
-            |it: &[u8]| (20..32u32).any(|count| it[4..8] == (count * 4096).to_le_bytes()),
-            Vec::from_iter(pool.iter().map(Member::image)),
-        );
-        let (home, page) = (0..2)
-            .find_map(|it| Some((it, images[it].chunks(4096).position(header)?)))
-            .unwrap();
         pool[2].crash();
         pool[2].replace_disk();
-        pool[home].overwrite(page as u64 * 4096, &[0xEE; 4096]);
+        // Those of the frames with 20 blocks or more.
+        let is_header =
+            |page: &[u8]| (20..32u32).any(|count| page[4..8] == (count * 4096).to_le_bytes());
+        let mut spoiled = 0;
+        for member in &pool[..2] {
+            for (number, _) in member
+                .image()
+                .chunks(4096)
+                .enumerate()
+                .filter(|it| is_header(it.1))
+            {
+                member.overwrite(number as u64 * 4096, &[0xEE; 4096]);
+                spoiled += 1;
+            }
+        }
         pool[2].start();
         wait_until(
             || pool[0].status(),
@@ -211,7 +217,7 @@ fn a_lost_header_costs_no_other_row_even_across_a_rebuild() {
         );
         pool[0].settled_space();
         let lost = Vec::from_iter((0..300).filter(|&place| pool[0].read("one", place, 1).is_err()));
-        assert!(lost.len() <= 1, "{lost:?}");
+        assert!(spoiled > 2 && lost.len() <= spoiled, "{spoiled} {lost:?}");
         lost.into_iter()
             .for_each(|place| pool[0].write("one", place, [place + 1]).unwrap());
         pool.wait_until_healthy();
