@@ -10,23 +10,43 @@ use std::{fmt, ptr};
 use super::context;
 use crate::sys::contain;
 
-type Describe<'a> = &'a dyn Fn(&mut fmt::Formatter<'_>) -> fmt::Result;
+/// The start of an [`Entry`], whatever its closure is.
+struct Link {
+    outer: *const Link,
+    /// Takes the address of this link.
+    describe: unsafe fn(*const Link, &mut fmt::Formatter<'_>) -> fmt::Result,
+}
 
-struct Entry<'a> {
-    describe: Describe<'a>,
-    outer: *const Entry<'static>,
+/// It is small, since each word may be another cache line of a thread's stack.
+#[repr(C)]
+struct Entry<F> {
+    link: Link,
+    closure: F,
+}
+
+/// # Safety
+/// `link` was made from a reference to an `Entry<F>` that is still alive.
+unsafe fn describe_with<F: Fn(&mut fmt::Formatter<'_>) -> fmt::Result>(
+    link: *const Link,
+    f: &mut fmt::Formatter<'_>,
+) -> fmt::Result {
+    // SAFETY: the caller has promised that.
+    (unsafe { &(*link.cast::<Entry<F>>()).closure })(f)
 }
 
 /// The innermost entry, or null.
-pub(super) struct Doing(Cell<*const Entry<'static>>);
+pub(super) struct Doing(Cell<*const Link>);
 
 /// Takes an entry off the list, also in a panic.
-struct Leave(&'static Doing, *const Entry<'static>);
+struct Leave<'a>(&'a Link);
 
-impl Drop for Leave {
+impl Drop for Leave<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.0.set(self.1);
+        // A thread's own code always finds the same parker here, so this need not be kept on the stack.
+        if let Some(parker) = context::current() {
+            parker.fiber.doing.0.set(self.0.outer);
+        }
     }
 }
 
@@ -34,8 +54,8 @@ impl Drop for Leave {
 ///
 /// `describe` runs in scheduler context, so it must not park.
 #[inline(always)]
-pub fn doing<R>(
-    describe: impl Fn(&mut fmt::Formatter<'_>) -> fmt::Result,
+pub fn doing<R, F: Fn(&mut fmt::Formatter<'_>) -> fmt::Result>(
+    describe: F,
     work: impl FnOnce() -> R,
 ) -> R {
     // For the benchmark of what this costs.
@@ -43,11 +63,16 @@ pub fn doing<R>(
         return work();
     }
     let list = context::current().map(|parker| &parker.fiber.doing);
-    let entry = Entry {
-        describe: &describe,
+    let link = Link {
         outer: list.map_or(ptr::null(), |it| it.0.get()),
+        describe: describe_with::<F>,
     };
-    let _leave = list.map(|list| Leave(list, list.0.replace(ptr::from_ref(&entry).cast())));
+    let entry = Entry {
+        link,
+        closure: describe,
+    };
+    list.inspect(|it| it.0.set(ptr::from_ref(&entry).cast()));
+    let _leave = Leave(&entry.link);
     work()
 }
 
@@ -64,9 +89,11 @@ impl Doing {
         let (mut texts, mut next) = (Vec::new(), self.0.get());
         // SAFETY: an entry is listed only while `doing` has it on the suspended stack (invariant 5). What it
         // borrows is shared with this OS thread alone, unless it is `Sync` (invariant 1).
-        while let Some(entry) = unsafe { next.as_ref() } {
-            texts.extend(contain(|| fmt::from_fn(entry.describe).to_string()));
-            next = entry.outer;
+        while let Some(link) = unsafe { next.as_ref() } {
+            // SAFETY: `doing` has listed the address of the whole entry, with the function for its type.
+            let text = fmt::from_fn(|f| unsafe { (link.describe)(next, f) });
+            texts.extend(contain(|| text.to_string()));
+            next = link.outer;
         }
         texts
     }
