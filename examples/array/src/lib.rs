@@ -27,7 +27,7 @@ mod store;
 mod threads;
 mod tree;
 
-pub use catalog::{Audit, VolumeInfo};
+pub use catalog::{Audit, Loss, VolumeInfo};
 pub use node::{Array, Order, Outcome, Remote, Volume};
 pub use settings::Settings;
 pub use shape::{Layout, Shape};

@@ -63,6 +63,9 @@ impl Member {
         let (was_live, was_up) = (mem::take(&mut state.is_live), mem::take(&mut state.is_up));
         match &why {
             _ if !was_up || self.node.closing.is_cancelled() => {}
+            why if is_clean && state.named.is_none() => {
+                tracing::debug!("the peer {} has left: {why}", state.label())
+            }
             why if why.is_passing() => tracing::info!("the peer {} is down: {why}", state.label()),
             why => tracing::warn!("the peer {} is down: {why}", state.label()),
         }

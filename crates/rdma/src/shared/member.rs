@@ -273,7 +273,11 @@ impl Member {
                 .for_each(|it| it.set_may_come(true));
         }
         if !state.is_up && lanes == usize::from(self.terms_in(state).lanes) {
-            tracing::info!("the peer {} is up", state.label());
+            // The others may be clients, which come and go.
+            match state.named {
+                Some(_) => tracing::info!("the peer {} is up", state.label()),
+                None => tracing::debug!("the peer {} is up", state.label()),
+            }
             state.is_up = true;
             self.node.roster.announce(Event::Up(Peer::new(self)));
         }

@@ -17,8 +17,21 @@ pub struct Audit {
     pub blocks: u64,
     /// The nodes of the volumes' maps.
     pub nodes: u64,
-    /// Empty if all is well.
+    /// Empty if the counts are right.
     pub problems: Vec<String>,
+    /// Of the damage that reads and scrubs have found.
+    pub losses: Vec<Loss>,
+}
+
+/// What cannot be recovered of one volume or snapshot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    /// Its name.
+    pub volume: String,
+    /// Of the first byte that is lost.
+    pub offset: u64,
+    /// In all. They need not follow each other.
+    pub bytes: u64,
 }
 
 /// It takes the entries in any order.
@@ -128,6 +141,7 @@ impl Auditor {
             blocks: counted.blocks,
             nodes: counted.nodes,
             problems,
+            losses: Vec::new(),
         }
     }
 }

@@ -93,14 +93,7 @@ impl Tx<'_> {
         is_sound: impl Fn(u64) -> bool,
     ) -> Step<Id> {
         if let Some((id, block)) = self.twin_of(content)? {
-            self.put(
-                &BLOCKS,
-                id,
-                &Block {
-                    references: block.references + 1,
-                    ..block
-                },
-            );
+            self.share_block(id)?;
             if !is_sound(block.pointer.segment) {
                 self.move_block(id, &block.pointer)?;
             }

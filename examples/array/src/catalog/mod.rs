@@ -7,7 +7,7 @@ mod volumes;
 
 use std::marker::PhantomData;
 
-pub use audit::{Audit, Auditor};
+pub use audit::{Audit, Auditor, Loss};
 pub use blocks::{Block, Content, blocks_among};
 pub use map::{FANOUT, Found};
 use serde::de::DeserializeOwned;

@@ -29,7 +29,7 @@ pub enum Order {
     List,
     /// Starts to check and repair every shard. The status shows how far that is.
     Scrub,
-    /// Checks the counts of references and of space.
+    /// Checks the counts of references and of space, and finds the volumes that have lost data.
     Check,
 }
 
@@ -214,7 +214,7 @@ fn diagnose(
         (Ok(report), _) if report.damaged_segments > 0 => (
             Health::Damaged,
             format!(
-                "some data, in {} of the segments, cannot be recovered; reading it fails until it is written again",
+                "some data, in {} of the segments, cannot be recovered; reading it fails until it is written again, and `array scrub` names its volumes",
                 report.damaged_segments
             ),
         ),

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rmi::block::{
-    self, BlockDevice, Durability, Extent, ExtentKind, Info, WriteOptions, ZeroOptions,
+    self, BlockDevice, Durability, ErrorKind, Extent, ExtentKind, Info, WriteOptions, ZeroOptions,
 };
 use rmi::io::{Bufs, BufsMut, IoBuf};
+use rmi::sync::RangeLock;
 
 use super::services::{EXTENT, READ_VOLUME, WRITE_VOLUME};
 use super::{LONGEST_REQUEST, Owner, Shared};
@@ -18,11 +19,15 @@ use crate::shape::PAGE;
 /// One request zeroes at most this much beyond a hole, so that it ends well within its deadline.
 const LONGEST_ZEROING: u64 = 32 << 20;
 
+/// A volume that this node has open, however often.
 pub struct Opened {
     pub id: Id,
     pub name: String,
     /// It grows when the node hears that the volume has.
     pub size: AtomicU64,
+    /// Overlapping changes land in the order of their arrival. Otherwise one that waits for an owner could land
+    /// on top of what its client writes after giving up and connecting again.
+    changing: RangeLock,
 }
 
 /// A volume or a snapshot. A change is durable when it returns, so a flush has nothing to do.
@@ -37,6 +42,26 @@ impl Shared {
         let mut opened = self.opened.lock();
         opened.retain(|it| it.strong_count() > 0);
         opened.iter().filter_map(|it| it.upgrade()).collect()
+    }
+
+    fn note_open(&self, found: &VolumeInfo) -> Arc<Opened> {
+        let mut all = self.opened.lock();
+        let known = all
+            .iter()
+            .filter_map(|it| it.upgrade())
+            .find(|it| it.id == found.id);
+        let opened = known.unwrap_or_else(|| {
+            let opened = Arc::new(Opened {
+                id: found.id,
+                name: found.name.clone(),
+                size: AtomicU64::new(0),
+                changing: RangeLock::new(),
+            });
+            all.push(Arc::downgrade(&opened));
+            opened
+        });
+        opened.size.fetch_max(found.size, Relaxed);
+        opened
     }
 
     pub(super) fn refresh_volumes(&self) {
@@ -56,12 +81,7 @@ impl Shared {
 
 impl Volume {
     pub(super) fn new(shared: &Arc<Shared>, found: &VolumeInfo) -> Result<Self> {
-        let opened = Arc::new(Opened {
-            id: found.id,
-            name: found.name.clone(),
-            size: found.size.into(),
-        });
-        shared.opened.lock().push(Arc::downgrade(&opened));
+        let opened = shared.note_open(found);
         let info = Info::new(found.uuid.parse()?, found.size, 512)
             .with_preferred_block_size(PAGE as u32)
             .with_max_transfer(LONGEST_REQUEST)
@@ -82,6 +102,17 @@ impl Volume {
             },
             self.shared.cluster.settings.patience,
         );
+        let stuck = || {
+            Failure::new(
+                ErrorKind::Offline,
+                "an earlier write to these bytes still waits for an owner",
+            )
+        };
+        let _turn = self
+            .opened
+            .changing
+            .try_write_for(change.bytes.clone(), patience)
+            .ok_or_else(stuck)?;
         Ok(self.shared.submit(|ticket, owner| match owner {
             Owner::Here(pool) => pool.write(ticket, &change, data),
             Owner::There(peer) => {

@@ -1,5 +1,6 @@
 //! The pool as its owner has it, for one term.
 
+mod check;
 mod checkpoint;
 mod clean;
 mod commit;

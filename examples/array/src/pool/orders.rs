@@ -1,6 +1,5 @@
 //! The operator's orders, as the owner carries them out.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
@@ -8,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::room::Priority;
 use super::transact::Author;
 use super::{Pool, Ticket};
-use crate::catalog::{Audit, Auditor, Id, Step, Tx, VOLUMES, Volume, VolumeInfo};
+use crate::catalog::{Audit, Id, Step, Tx, VOLUMES, Volume, VolumeInfo};
 use crate::failure::Result;
-use crate::log::{Kind, Pointer, Segment};
+use crate::log::Segment;
 use crate::shape::PAGE;
 use crate::status::{Progress, Space};
 
@@ -95,7 +94,7 @@ impl Pool {
                 }
                 Command::Find(name) => read(self.look(|tx| tx.volume_named(name).map(info))?),
                 Command::List => read(Outcome::Volumes(self.volumes()?)),
-                Command::Audit => read(Outcome::Audit(self.audit()?)),
+                Command::Audit => read(Outcome::Audit(self.check()?)),
                 Command::Scrub => {
                     self.start_scrub();
                     read(Outcome::Done)
@@ -115,7 +114,7 @@ impl Pool {
         Ok(applied.result)
     }
 
-    fn volumes(&self) -> Result<Vec<VolumeInfo>> {
+    pub(super) fn volumes(&self) -> Result<Vec<VolumeInfo>> {
         let (view, mut volumes) = (self.state.lock().tree.view(VOLUMES.keys()), Vec::new());
         let visit = |_, value: &[u8]| {
             Ok(postcard::from_bytes(value).map(|it: Volume| volumes.push(it.info()))?)
@@ -123,43 +122,6 @@ impl Pool {
         view.for_each(|pointer| self.load(pointer), visit)?;
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(volumes)
-    }
-
-    /// Reads all of the metadata. Checkpoints wait meanwhile, and so do writes once the log is long.
-    fn audit(&self) -> Result<Audit> {
-        let _no_checkpoint = self.page_draft.lock();
-        let state = self.state.lock();
-        let (view, root) = (state.tree.view(0..u64::MAX), self.log.root().clone());
-        drop(state);
-        let (mut auditor, mut page_bytes) = (Auditor::default(), BTreeMap::<u64, u64>::new());
-        let load = |pointer: &Pointer| {
-            rmi::yield_now();
-            *page_bytes.entry(pointer.segment).or_default() += u64::from(pointer.len);
-            self.load(pointer)
-        };
-        view.for_each(load, |key, value| auditor.visit(key, value))?;
-        let mut audit = auditor.finish(|number| {
-            root.segments
-                .get(&number)
-                .is_some_and(|it| it.kind == Kind::Blocks)
-        });
-        let with_pages = root.segments.iter().filter(|(_, it)| it.page_bytes > 0);
-        if !with_pages
-            .map(|(number, it)| (*number, it.page_bytes))
-            .eq(page_bytes)
-        {
-            audit
-                .problems
-                .push("the root's counts of the tree's pages are wrong".into());
-        }
-        let mut places = Vec::from_iter(root.segments.values().flat_map(|it| &it.stripe.places));
-        places.sort();
-        if !places.is_sorted_by(|a, b| a < b) {
-            audit
-                .problems
-                .push("two segments have the same slot".into());
-        }
-        Ok(audit)
     }
 
     pub fn report(&self, ticket: Ticket) -> Result<Report> {

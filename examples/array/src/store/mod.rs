@@ -107,7 +107,7 @@ impl Store {
         ] {
             if !force
                 && (read_all(device, offset, &mut bytes).is_err()
-                    || bytes.iter().any(|&it| it != 0))
+                    || bytes.chunks(PAGE).any(|it| *it != [0; PAGE]))
             {
                 let what = match Label::read(device) {
                     Ok(Some((label, _))) => format!("node {} of {}", label.node, label.shape),

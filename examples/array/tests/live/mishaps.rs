@@ -102,3 +102,32 @@ fn needs_etcd_and_goes_on_while_that_is_away() {
         2
     );
 }
+
+#[test]
+fn a_scrub_names_the_volume_that_has_lost_a_block() {
+    let nodes = Nodes::within(120).formatted("8M");
+    let (mut processes, data) = (nodes.start_all(""), noise("", 16 * 4096));
+    nodes.run(0, "create home --size 1G");
+    assert_eq!(nodes.client(0, "home").write(MIB as u64, &data), 0);
+    processes.iter_mut().for_each(|it| it.stop());
+    // The first segment has the first slot of every disk, so this spoils a whole row.
+    let paths = ["0", "1", "2"].map(|it| nodes.place.path(it));
+    let images = paths.each_ref().map(|it| std::fs::read(it).unwrap());
+    let find = |image: &Vec<u8>| {
+        image
+            .chunks(4096)
+            .position(|page| *page == data[8 * 4096..][..4096])
+    };
+    let page = images.iter().find_map(find).unwrap();
+    for (path, mut image) in paths.iter().zip(images) {
+        image[page * 4096..][..4096].fill(0xEE);
+        std::fs::write(path, image).unwrap();
+    }
+
+    let _processes = nodes.start_all("");
+    let said = nodes.refusal("scrub >&2");
+    assert_mentions(
+        &said,
+        &["damaged", "8.00 KiB of home, the first at byte 10"],
+    );
+}

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 
 use rmi::block::{ErrorKind, Fault, Operation};
-use rmi_array::{Health, Layout, Store};
+use rmi_array::{Health, Layout, Loss, Order, Outcome, Store};
 use rmi_testkit::process::assert_mentions;
 
 use crate::rig::*;
@@ -167,6 +167,22 @@ fn a_bad_shard_is_repaired_by_a_read_or_a_scrub_and_two_give_an_error() {
             ErrorKind::Corrupted
         );
         assert_eq!(pool[0].scrub().health, Health::Damaged);
+        pool[0]
+            .order(Order::Snapshot("one".into(), "copy".into()))
+            .unwrap();
+        pool[0].create("other", 1 << 30);
+        pool[0].write("other", 1 << 29, 1..=9).unwrap();
+        let unreadable =
+            Vec::from_iter((140..160).filter(|&it| pool[1].read("one", it, 1).is_err()));
+        let loss = |volume: &str| Loss {
+            volume: volume.into(),
+            offset: unreadable[0] * BLOCK,
+            bytes: unreadable.len() as u64 * BLOCK,
+        };
+        let Outcome::Audit(audit) = pool[1].order(Order::Check).unwrap() else {
+            panic!("that is no audit")
+        };
+        assert_eq!(audit.losses, [loss("copy"), loss("one")]);
         pool[1].assert_holds("one", 0, 1..=140);
         // Writing the same bytes again must not make a reference to the lost ones.
         pool[1].write("one", 140, 141..=160).unwrap();

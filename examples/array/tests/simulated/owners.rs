@@ -105,3 +105,27 @@ fn an_elected_node_takes_over_and_one_that_has_lost_does_not() {
         assert_eq!(pool[0].status().owner, 1);
     });
 }
+
+#[test]
+fn a_write_that_waits_for_an_owner_does_not_land_on_top_of_a_later_one() {
+    check(|pool| {
+        pool[0].create("one", 20);
+        let open = || std::sync::Arc::new(pool[1].run(|array| array.open("one").unwrap()));
+        let connections = [(open(), 100), (open(), 200)];
+        pool[0].crash();
+        for (volume, first) in connections {
+            for place in 0..20 {
+                let (volume, bytes) = (volume.clone(), blocks([first + place]));
+                pool[1].spawn(move |_| {
+                    volume
+                        .write(place * BLOCK, (&bytes).into(), WriteOptions::new())
+                        .unwrap()
+                });
+                rmi::sleep(TIMEOUT / 40);
+            }
+        }
+        pool[2].promote();
+        rmi::sleep(2 * TIMEOUT);
+        pool[2].assert_holds("one", 0, 200..220);
+    });
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{BinaryBytes, ProgressBar, ProgressStyle};
 use rmi::rdma::Node;
-use rmi_array::{Health, Order, Outcome, Remote, VolumeInfo};
+use rmi_array::{Health, Loss, Order, Outcome, Remote, VolumeInfo};
 use serde::Serialize;
 use serde_json::json;
 
@@ -221,9 +221,18 @@ impl Client {
             anyhow::bail!("the node has not checked the metadata");
         };
         let report = json!({ "status": status, "metadata": audit });
+        let lost = |it: &Loss| {
+            format!(
+                "\nlost:     {} of {}, the first at byte {}",
+                BinaryBytes(it.bytes),
+                it.volume,
+                it.offset
+            )
+        };
+        let losses = String::from_iter(audit.losses.iter().map(lost));
         self.print(
             &report,
-            &format!("{status}checked:  {} blocks", audit.blocks),
+            &format!("{status}checked:  {} blocks{losses}", audit.blocks),
         )?;
         ensure!(
             audit.problems.is_empty(),
