@@ -209,6 +209,11 @@ impl Members {
         self.members[node].session.store(session.number, SeqCst);
     }
 
+    /// Takes back an admission.
+    pub fn dismiss(&self, node: usize) {
+        self.members[node].session.store(0, SeqCst);
+    }
+
     /// Notes why a store that has attached is not admitted.
     pub fn refuse(&self, node: usize, why: &str) -> Failure {
         let failure = Failure::NotNow(why.to_owned());

@@ -18,7 +18,7 @@ use crate::failure::{Failure, encode};
 use crate::log::Pointer;
 use crate::tree::{Changes, Loaded, Stop, Tree};
 
-/// Names a volume, a node or a block, and is never used again. 0 is none.
+/// Names a volume, a node or a block. Nodes and blocks are counted from 1, and 0 is none.
 pub type Id = u64;
 
 /// The result of a part of a transaction.

@@ -31,7 +31,7 @@ pub struct Volume {
 /// A volume or a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeInfo {
-    /// No other volume of the pool has had this number.
+    /// A random number, which no other volume of the pool has.
     pub id: u64,
     /// The id of its device.
     pub uuid: String,
@@ -60,6 +60,12 @@ impl Volume {
 
 fn name_key(name: &str) -> u64 {
     start_of(blake3::hash(name.as_bytes()).as_bytes())
+}
+
+/// Nodes keep a volume's id across takeovers, which may drop a creation that was never acknowledged. A counter
+/// would then give that id to another volume. It has 53 bits, which any reader of JSON can hold.
+fn id_of(uuid: &[u8; 16]) -> Id {
+    start_of(blake3::hash(uuid).as_bytes()) >> 11
 }
 
 fn check_size(size: u64) -> Result<()> {
@@ -173,7 +179,10 @@ impl Tx<'_> {
                 ))
                 .into());
             }
-            None => volume.id = self.new_id(),
+            None => volume.id = id_of(&volume.uuid),
+        }
+        if self.get(&VOLUMES, volume.id)?.is_some() {
+            return Err(Failure::invalid("the volume's random id is taken; try again").into());
         }
         if volume.top != 0 {
             self.share_node(volume.top)?;
@@ -220,5 +229,22 @@ impl Tx<'_> {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tree::Tree;
+
+    #[test]
+    fn a_creation_that_is_dropped_does_not_leave_its_id_to_the_next() {
+        let first_id = |uuid| {
+            let (mut tree, loaded) = (Tree::new(None, 0), Vec::new());
+            let made = Tx::new(&mut tree, &loaded, None)
+                .and_then(|mut tx| tx.create_volume("one", uuid, 4096));
+            made.ok().unwrap().id
+        };
+        assert_ne!(first_id([1; 16]), first_id([2; 16]));
     }
 }

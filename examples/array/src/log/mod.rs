@@ -137,10 +137,34 @@ impl Log {
         {
             self.members.confirm(Nodes::default())?;
         }
-        self.publish_with(&mut published, |root| {
-            root.suspect(node, theirs.as_ref());
-            self.members.admit(node, session);
-        })
+        let mut root = self.root();
+        root.suspect(node, theirs.as_ref());
+        self.members.admit(node, session);
+        let held = root
+            .open
+            .filter(|_| root.holds_open)
+            .and_then(|number| root.segments.get(&number).cloned());
+        drop(root);
+        if let Some(segment) = held.filter(|it| it.stripe.nodes().has(node)) {
+            self.complete_last_frame(&segment, node)
+                .inspect_err(|_| self.members.dismiss(node))?;
+        }
+        self.publish_with(&mut published, |_| ())
+    }
+
+    /// Gives a node its shard of the frame after a segment's known rows. With a root it counts for the next
+    /// takeover, which would take a lack of that shard as a sign that the frame was never finished.
+    fn complete_last_frame(&self, segment: &Segment, node: usize) -> Result<()> {
+        let mut scan = Scan::new(self, Arc::clone(&segment.stripe), 1);
+        let is_whole = scan.frame_at(segment.rows)?.is_some_and(|it| it.is_whole());
+        scan.write_repairs()?;
+        match is_whole && scan.heard.without(scan.unrepaired).has(node) {
+            true => Ok(()),
+            false => Err(self.members.refuse(
+                node,
+                "its shard of the log's last frame cannot be written yet",
+            )),
+        }
     }
 
     /// The free slots of each node that may get new frames, with those that have the most first.

@@ -261,7 +261,7 @@ impl Pool {
                 self.pace(bytes)?;
             }
         }
-        while segment.is_damaged && !is_empty()? && self.move_strays(number)? {}
+        while !is_empty()? && self.move_strays(number)? {}
         is_empty()
     }
 

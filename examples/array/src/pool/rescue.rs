@@ -28,7 +28,7 @@ pub struct WeakFrame {
 pub enum Tail {
     Firm,
     BeingCopied,
-    /// These nodes had no room for the copy. The pool can be read meanwhile.
+    /// There was no room for the copy, and these nodes have been writable ever since it began. The pool can be read meanwhile.
     Stuck(Nodes),
 }
 
@@ -37,7 +37,12 @@ impl Pool {
         let writable = self.log.members.writable();
         let tail = match self.copy(weak) {
             Ok(()) => Tail::Firm,
-            Err(failure) if failure.is(ErrorKind::NoSpace) => Tail::Stuck(writable),
+            Err(failure) if failure.is(ErrorKind::NoSpace) => Tail::Stuck(
+                writable
+                    .iter()
+                    .filter(|&it| self.log.members.writable().has(it))
+                    .collect(),
+            ),
             Err(failure) => return Err(failure),
         };
         self.state.lock().tail = tail;
@@ -71,10 +76,14 @@ impl Pool {
 
     /// Says whether the tail is firm. If it is stuck and other nodes can be written now, the next term tries again.
     pub(super) fn has_firm_tail(&self) -> bool {
-        let (tail, members) = (self.state.lock().tail, &self.log.members);
-        if matches!(tail, Tail::Stuck(nodes) if !nodes.has_all(members.writable())) {
-            members.end_term("there may be room for the end of the log now");
+        let (tail, members) = (&mut self.state.lock().tail, &self.log.members);
+        if let Tail::Stuck(nodes) = tail {
+            let writable = members.writable();
+            if !nodes.has_all(writable) {
+                members.end_term("there may be room for the end of the log now");
+            }
+            *nodes = writable;
         }
-        tail == Tail::Firm
+        *tail == Tail::Firm
     }
 }

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 
 use rmi::block::{ErrorKind, Fault, Operation};
-use rmi_array::{Health, Layout, Loss, Order, Outcome, Store};
+use rmi_array::{Array, Health, Layout, Loss, Order, Outcome, Store};
 use rmi_testkit::process::assert_mentions;
 
 use crate::rig::*;
@@ -380,5 +380,35 @@ fn one_whole_label_is_enough_and_a_damaged_or_newer_one_is_refused() {
         label[8..12].copy_from_slice(&checksum.to_le_bytes());
         member.overwrite(0, &label);
         assert_mentions(&refusal(), &["format 2", "newer"]);
+    });
+}
+
+#[test]
+fn a_blank_disk_that_joins_during_a_takeover_does_not_hide_the_last_write_from_the_next() {
+    check(|pool| {
+        pool[0].create("one", 20);
+        for round in 0..12 {
+            pool[0].promote();
+            pool.wait_until_healthy();
+            pool[0].write("one", round, [round + 1]).unwrap();
+            pool.iter().for_each(Member::crash);
+            pool[2].replace_disk();
+            // So that the copy of the last frame is still under way when the owner is lost again.
+            let slots = SLOTS..pool[1].shape.disk_bytes();
+            pool[1].disk.inject(
+                Fault::delay(TIMEOUT / 4)
+                    .on([Operation::Write])
+                    .within(slots),
+            );
+            pool.iter().for_each(Member::start);
+            rmi::sleep(TIMEOUT / 20 * round as u32);
+            pool[0].crash();
+            pool[1].disk.clear_faults();
+            rmi::sleep(TIMEOUT);
+            drop(pool[1].run(Array::promote));
+            pool[0].start();
+            pool[0].promote();
+            pool[0].assert_holds("one", 0, 1..=round + 1);
+        }
     });
 }
