@@ -77,10 +77,13 @@ impl Log {
 
     /// Publishes the root if it has changed, as it does with each frame.
     pub fn publish_news(&self) -> Result<()> {
-        let mut published = self.published.lock();
+        self.publish_news_with(&mut self.published.lock())
+    }
+
+    fn publish_news_with(&self, published: &mut Published) -> Result<()> {
         let has_news = encode(&*self.root()) != published.last;
         match has_news {
-            true => self.publish_with(&mut published, |_| ()),
+            true => self.publish_with(published, |_| ()),
             false => Ok(()),
         }
     }
@@ -137,6 +140,8 @@ impl Log {
         {
             self.members.confirm(Nodes::default())?;
         }
+        // It may have lost the latest frames, so a quorum must know of them before it counts for a takeover.
+        self.publish_news_with(&mut published)?;
         let mut root = self.root();
         root.suspect(node, theirs.as_ref());
         self.members.admit(node, session);
@@ -150,6 +155,12 @@ impl Log {
                 .inspect_err(|_| self.members.dismiss(node))?;
         }
         self.publish_with(&mut published, |_| ())
+    }
+
+    /// The nodes that may get new frames, without one that is only half admitted.
+    pub fn fully_admitted(&self) -> Nodes {
+        let _no_admission = self.published.lock();
+        self.members.writable()
     }
 
     /// Gives a node its shard of the frame after a segment's known rows. With a root it counts for the next

@@ -1,5 +1,6 @@
 //! A volume as its clients see it, on any node.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -7,7 +8,7 @@ use rmi::block::{
     self, BlockDevice, Durability, ErrorKind, Extent, ExtentKind, Info, WriteOptions, ZeroOptions,
 };
 use rmi::io::{Bufs, BufsMut, IoBuf};
-use rmi::sync::RangeLock;
+use rmi::sync::{RangeGuard, RangeLock};
 
 use super::services::{EXTENT, READ_VOLUME, WRITE_VOLUME};
 use super::{LONGEST_REQUEST, Owner, Shared};
@@ -94,7 +95,20 @@ impl Volume {
         })
     }
 
-    fn change(&self, bytes: std::ops::Range<u64>, data: Option<&[u8]>) -> block::Result<()> {
+    /// Parks until the earlier changes of these bytes have ended.
+    fn take_turn(&self, bytes: Range<u64>) -> Result<RangeGuard<'_>> {
+        let (lock, patience) = (&self.opened.changing, self.shared.cluster.settings.patience);
+        let stuck = || {
+            Failure::new(
+                ErrorKind::Offline,
+                "an earlier change of these bytes has not ended",
+            )
+        };
+        lock.try_write_for(bytes, patience).ok_or_else(stuck)
+    }
+
+    /// It is the caller's turn.
+    fn change(&self, bytes: Range<u64>, data: Option<&[u8]>) -> block::Result<()> {
         let (change, patience) = (
             Change {
                 volume: self.opened.id,
@@ -102,17 +116,6 @@ impl Volume {
             },
             self.shared.cluster.settings.patience,
         );
-        let stuck = || {
-            Failure::new(
-                ErrorKind::Offline,
-                "an earlier write to these bytes still waits for an owner",
-            )
-        };
-        let _turn = self
-            .opened
-            .changing
-            .try_write_for(change.bytes.clone(), patience)
-            .ok_or_else(stuck)?;
         Ok(self.shared.submit(|ticket, owner| match owner {
             Owner::Here(pool) => pool.write(ticket, &change, data),
             Owner::There(peer) => {
@@ -159,6 +162,7 @@ impl BlockDevice for Volume {
     fn write(&self, offset: u64, from: Bufs<'_>, _: WriteOptions) -> block::Result<()> {
         self.info().check_write(offset, from.len())?;
         let bytes = offset..offset + from.len() as u64;
+        let _turn = self.take_turn(bytes.clone())?;
         match from.as_slice() {
             _ if from.is_empty() => Ok(()),
             Some(data) => self.change(bytes, Some(data)),
@@ -173,6 +177,7 @@ impl BlockDevice for Volume {
     fn write_zeroes(&self, offset: u64, len: u64, _: ZeroOptions) -> block::Result<()> {
         self.info().check_change(offset, len)?;
         let (mut start, end) = (offset, offset + len);
+        let _turn = self.take_turn(start..end)?;
         while start < end {
             let first = (end - start > LONGEST_ZEROING)
                 .then(|| self.extent_at(start, end - start))

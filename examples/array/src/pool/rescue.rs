@@ -76,14 +76,16 @@ impl Pool {
 
     /// Says whether the tail is firm. If it is stuck and other nodes can be written now, the next term tries again.
     pub(super) fn has_firm_tail(&self) -> bool {
-        let (tail, members) = (&mut self.state.lock().tail, &self.log.members);
+        let tail = self.state.lock().tail;
         if let Tail::Stuck(nodes) = tail {
-            let writable = members.writable();
+            let writable = self.log.fully_admitted();
             if !nodes.has_all(writable) {
-                members.end_term("there may be room for the end of the log now");
+                self.log
+                    .members
+                    .end_term("there may be room for the end of the log now");
             }
-            *nodes = writable;
+            self.state.lock().tail = Tail::Stuck(writable);
         }
-        *tail == Tail::Firm
+        tail == Tail::Firm
     }
 }

@@ -109,10 +109,13 @@ fn an_elected_node_takes_over_and_one_that_has_lost_does_not() {
 #[test]
 fn a_write_that_waits_for_an_owner_does_not_land_on_top_of_a_later_one() {
     check(|pool| {
-        pool[0].create("one", 20);
+        pool[0].create("one", 1 << 20);
         let open = || std::sync::Arc::new(pool[1].run(|array| array.open("one").unwrap()));
         let connections = [(open(), 100), (open(), 200)];
+        let discarder = open();
         pool[0].crash();
+        pool[1].spawn(move |_| discarder.discard(0, BLOCK << 20).unwrap());
+        rmi::sleep(TIMEOUT / 10);
         for (volume, first) in connections {
             for place in 0..20 {
                 let (volume, bytes) = (volume.clone(), blocks([first + place]));
