@@ -412,3 +412,29 @@ fn a_blank_disk_that_joins_during_a_takeover_does_not_hide_the_last_write_from_t
         }
     });
 }
+
+#[test]
+fn a_blank_disk_gives_room_for_the_last_frame_while_a_client_keeps_trying() {
+    check(|pool| {
+        pool[0].create("one", 20);
+        pool[0].write("one", 0, 1..=10).unwrap();
+        pool.iter().for_each(Member::crash);
+        pool[2].replace_disk();
+        pool[1].disk.set_space(Some(0));
+        pool[..2].iter().for_each(Member::start);
+        assert_eq!(
+            pool[0].write("one", 10, [11]).unwrap_err().kind(),
+            ErrorKind::NoSpace
+        );
+        pool[0].assert_holds("one", 0, 1..=10);
+
+        let slots = SLOTS..pool[2].shape.disk_bytes();
+        pool[2].disk.inject(Fault::delay(TIMEOUT / 4).within(slots));
+        pool[2].start();
+        let deadline = rmi::now() + 10 * TIMEOUT;
+        while pool[0].write("one", 10, [11]).is_err() {
+            assert!(rmi::now() < deadline, "{:#?}", pool[0].status());
+        }
+        pool[2].assert_holds("one", 0, 1..=11);
+    });
+}
