@@ -27,7 +27,7 @@ use crate::status::Status;
 use crate::store::Store;
 use crate::threads::Bell;
 
-/// The most bytes in one read or write of a volume.
+/// The most bytes in one read or write that goes to the owner.
 const LONGEST_REQUEST: usize = 1 << 20;
 
 /// What a node's threads share.

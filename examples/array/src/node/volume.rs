@@ -85,7 +85,6 @@ impl Volume {
         let opened = shared.note_open(found);
         let info = Info::new(found.uuid.parse()?, found.size, 512)
             .with_preferred_block_size(PAGE as u32)
-            .with_max_transfer(LONGEST_REQUEST)
             .with_durability(Durability::OnWrite)
             .with_read_only(found.is_snapshot);
         Ok(Self {
@@ -93,6 +92,28 @@ impl Volume {
             opened,
             info,
         })
+    }
+
+    fn read_piece(&self, offset: u64, mut into: BufsMut<'_>) -> block::Result<()> {
+        let (id, len, patience) = (
+            self.opened.id,
+            into.len(),
+            self.shared.cluster.settings.patience,
+        );
+        let bytes = || offset..offset + len as u64;
+        Ok(self.shared.submit(|ticket, owner| match owner {
+            Owner::Here(pool) => pool
+                .read(ticket, id, bytes())
+                .map(|data| into.copy_from_slice(&data)),
+            Owner::There(peer) => match READ_VOLUME
+                .with(&(ticket, id, bytes()))
+                .timeout(patience)
+                .call_into(peer, into.reborrow())?
+            {
+                ((), got) if got == len => Ok(()),
+                _ => Err(Failure::NotNow("a reply has the wrong length".into())),
+            },
+        })?)
     }
 
     /// Parks until the earlier changes of these bytes have ended.
@@ -135,39 +156,24 @@ impl BlockDevice for Volume {
         self.info.with_size(self.opened.size.load(Relaxed))
     }
 
-    fn read(&self, offset: u64, mut into: BufsMut<'_>) -> block::Result<()> {
-        let (id, len, patience) = (
-            self.opened.id,
-            into.len(),
-            self.shared.cluster.settings.patience,
-        );
-        self.info().check_read(offset, len)?;
-        let bytes = || offset..offset + len as u64;
-        Ok(self.shared.submit(|ticket, owner| match owner {
-            _ if len == 0 => Ok(()),
-            Owner::Here(pool) => pool
-                .read(ticket, id, bytes())
-                .map(|data| into.copy_from_slice(&data)),
-            Owner::There(peer) => match READ_VOLUME
-                .with(&(ticket, id, bytes()))
-                .timeout(patience)
-                .call_into(peer, into.reborrow())?
-            {
-                ((), got) if got == len => Ok(()),
-                _ => Err(Failure::NotNow("a reply has the wrong length".into())),
-            },
-        })?)
+    fn read(&self, offset: u64, into: BufsMut<'_>) -> block::Result<()> {
+        self.info().check_read(offset, into.len())?;
+        into.chunks_at(offset, LONGEST_REQUEST)
+            .try_for_each(|(at, piece)| self.read_piece(at, piece))
     }
 
+    /// It takes any length, so that all the pieces of a long write share one turn.
     fn write(&self, offset: u64, from: Bufs<'_>, _: WriteOptions) -> block::Result<()> {
         self.info().check_write(offset, from.len())?;
-        let bytes = offset..offset + from.len() as u64;
-        let _turn = self.take_turn(bytes.clone())?;
-        match from.as_slice() {
-            _ if from.is_empty() => Ok(()),
-            Some(data) => self.change(bytes, Some(data)),
-            None => self.change(bytes, Some(&IoBuf::from(from))),
-        }
+        let _turn = self.take_turn(offset..offset + from.len() as u64)?;
+        from.chunks_at(offset, LONGEST_REQUEST)
+            .try_for_each(|(at, piece)| {
+                let bytes = at..at + piece.len() as u64;
+                match piece.as_slice() {
+                    Some(data) => self.change(bytes, Some(data)),
+                    None => self.change(bytes, Some(&IoBuf::from(piece))),
+                }
+            })
     }
 
     fn flush(&self) -> block::Result<()> {

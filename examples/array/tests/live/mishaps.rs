@@ -4,7 +4,7 @@ use rmi_array::Health;
 use rmi_testkit::nbd;
 use rmi_testkit::process::{Signal, assert_mentions};
 
-use crate::nodes::Nodes;
+use crate::nodes::{Nodes, wait_for};
 use crate::noise;
 
 const MIB: usize = 1 << 20;
@@ -130,4 +130,31 @@ fn a_scrub_names_the_volume_that_has_lost_a_block() {
         &said,
         &["damaged", "8.00 KiB of home, the first at byte 10"],
     );
+}
+
+#[test]
+fn a_long_write_whose_client_has_left_does_not_land_on_top_of_a_later_one() {
+    let nodes = Nodes::within(120).formatted("32M");
+    let mut processes = nodes.start_all("");
+    nodes.run(0, "create home --size 1G");
+    let uri = nodes.export(1, "home");
+    let (mut old, mut new) = (nbd::Client::connect(&uri), nbd::Client::connect(&uri));
+    let data = noise("", 4 * MIB);
+    processes[0].end(Signal::KILL);
+    old.send(&nbd::request(nbd::WRITE, 1, 0, data.len()));
+    old.send(&data);
+    // A flush needs no owner, and its reply shows that the node has taken the write.
+    old.send(&nbd::request(nbd::FLUSH, 3, 0, 0));
+    assert_eq!(old.reply(), (3, 0));
+    drop(old);
+    nodes.wait_until(1, |it| it.health == Health::Offline);
+    new.send(&nbd::request(nbd::WRITE, 2, 3 * MIB as u64, 4096));
+    new.send(&[7; 4096]);
+    nodes.run(2, "promote");
+    assert_eq!(new.reply(), (2, 0));
+    wait_for(|| {
+        (new.read(4 * MIB as u64 - 512, 512).unwrap() == data[4 * MIB - 512..]).then_some(())
+    });
+    let expected = [&data[..3 * MIB], &[7; 4096], &data[3 * MIB + 4096..]].concat();
+    assert!(new.read(0, 4 * MIB).unwrap() == expected);
 }
